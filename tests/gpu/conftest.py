@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -12,6 +14,23 @@ def gate(request):
 @pytest.fixture(params=[False, True], ids=["unsplit", "split"])
 def split(request):
     return request.param
+
+
+@pytest.fixture
+def fla_chunk_kda(monkeypatch):
+    """FLA's function, which is slow to import. It is not autotuned, and forgets `enable()` after the test."""
+    from fla import backends
+    from fla.ops.kda import chunk_kda
+    from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
+    from triton.runtime.autotuner import Autotuner
+
+    prune_configs = Autotuner.prune_configs
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda *arguments: list(prune_configs(*arguments))[:1])
+    for function in (chunk_kda, fused_recurrent_kda_fwd):
+        registry = backends._function_registries[inspect.unwrap(function)]
+        monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+        monkeypatch.setattr(registry, "_logged", set())
+    return chunk_kda
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -186,33 +186,30 @@ def test_offsets_past_32_bits():
 
 
 @pytest.mark.parametrize("keys", [1, 2])
-def test_repeated_keys_are_no_worse_than_in_fla(keys):
-    from fla.ops.kda import chunk_kda
-
+def test_repeated_keys_are_no_worse_than_in_fla(fla_chunk_kda, keys):
     inputs = make_inputs(2048, SEEDS, with_state=False)
     inputs |= {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True, "safe_gate": True}
     repeat_keys(inputs, keys)
     set_log_decay(inputs, BOUNDED, -Draw(1).log_uniform(4e-6, 2e-3, SEEDS, HEAD_SIZE))
     given = draw_result_gradients(inputs)[0], None
     expected = differentiate_reference(inputs, given)
-    ours, theirs = (gradient_errors(differentiate(inputs, given, f), expected) for f in (cula.chunk_kda, chunk_kda))
+    functions = cula.chunk_kda, fla_chunk_kda
+    ours, theirs = (gradient_errors(differentiate(inputs, given, function), expected) for function in functions)
     assert all(ours[name] <= max(theirs[name], GRADIENT_TOLERANCE) for name in ours), (ours, theirs)
 
 
-def test_peak_memory_is_no_more_than_flas():
-    from fla.ops.kda import chunk_kda
-
+def test_peak_memory_is_no_more_than_flas(fla_chunk_kda):
     inputs = make_inputs(4096, 32, with_state=False)
     inputs |= {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True, "safe_gate": True}
     given = draw_result_gradients(inputs)[0], None
 
     def peak_of(function):
-        differentiate(inputs, given, function)  # FLA's tuning allocates too.
+        differentiate(inputs, given, function)  # A first call may allocate more.
         torch.cuda.reset_peak_memory_stats()
         differentiate(inputs, given, function)
         return torch.cuda.max_memory_allocated()
 
-    assert peak_of(cula.chunk_kda) <= peak_of(chunk_kda)
+    assert peak_of(cula.chunk_kda) <= peak_of(fla_chunk_kda)
 
 
 def train_to_repeat(steps):
@@ -238,7 +235,7 @@ def train_to_repeat(steps):
     return torch.stack(losses)
 
 
-def test_a_model_follows_the_loss_curve_that_it_has_on_fla(monkeypatch):
+def test_a_model_follows_the_loss_curve_that_it_has_on_fla(fla_chunk_kda, monkeypatch):
     expected = train_to_repeat(200)
     monkeypatch.setattr("fla.layers.kda.chunk_kda", cula.chunk_kda)
     actual = train_to_repeat(200)

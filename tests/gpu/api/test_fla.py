@@ -1,4 +1,4 @@
-"""cula beside FLA. Importing FLA is slow, so it happens in a fixture, and only this file's tests pay for it."""
+"""cula beside FLA."""
 
 import importlib
 import inspect
@@ -19,23 +19,6 @@ from tests.steps import make_step, run_step, with_indices
 
 # Each side is within about 0.006 of the recurrence.
 TOLERANCE = 0.015
-
-
-@pytest.fixture
-def fla_chunk_kda(monkeypatch):
-    """FLA's function. It is not autotuned, and forgets `enable()` after the test."""
-    from fla import backends
-    from fla.ops.kda import chunk_kda
-    from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
-    from triton.runtime.autotuner import Autotuner
-
-    prune_configs = Autotuner.prune_configs
-    monkeypatch.setattr(Autotuner, "prune_configs", lambda *arguments: list(prune_configs(*arguments))[:1])
-    for function in (chunk_kda, fused_recurrent_kda_fwd):
-        registry = backends._function_registries[inspect.unwrap(function)]
-        monkeypatch.setattr(registry, "_backends", dict(registry._backends))
-        monkeypatch.setattr(registry, "_logged", set())
-    return chunk_kda
 
 
 @pytest.fixture
