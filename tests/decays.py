@@ -14,7 +14,7 @@ WRONG = (-1e-6, -math.inf, math.nan)
 
 def with_decays(decays, lengths, device="cuda", **options):
     inputs = make_inputs(None, len(decays), FIXED, offsets=offsets_of(lengths), device=device, **options)
-    return inputs | {"decay": torch.tensor(decays, device=device)}
+    return inputs | {"decay": torch.tensor(decays, dtype=torch.float32, device=device)}
 
 
 def check_wrong_decays(run, decays, length, device="cuda"):

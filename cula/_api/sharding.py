@@ -19,17 +19,20 @@ from cula._launch.options import Options
 from cula._plan.spec import HEAD_SIZE
 
 
-@torch._disable_dynamo  # Unlike `torch.compiler.disable`, this does not import the compiler.
-def sharded_prefill(tensors: Sequence[Any], settings: tuple, shard: Shard) -> Results:
-    """Takes what `prefill` does, of this rank's tokens."""
-    saved = choose_saved(tensors)
-    if saved.initial_state is not None:
+def check_sharded(tensors: Sequence[Any], settings: tuple) -> Options:
+    if choose_saved(tensors).initial_state is not None:
         raise NotImplementedError("with cp_context, initial_state must be None, got a tensor")
     if PrefillSettings(*settings).output_final_state:
         raise NotImplementedError("with cp_context, output_final_state must be False, got True")
     with torch.no_grad():
-        _, options = check_prefill(tensors, settings)
-    return _Sharded.apply(shard, options._replace(state_v_first=True), *saved), None
+        return check_prefill(tensors, settings)[1]
+
+
+@torch._disable_dynamo  # Unlike `torch.compiler.disable`, this does not import the compiler.
+def sharded_prefill(tensors: Sequence[Any], settings: tuple, shard: Shard) -> Results:
+    """Takes what `prefill` does, of this rank's tokens."""
+    options = check_sharded(tensors, settings)._replace(state_v_first=True)
+    return _Sharded.apply(shard, options, *choose_saved(tensors)), None
 
 
 class _Sharded(torch.autograd.Function):

@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cula._api.decode import decode
 from cula._api.decode_checks import check_decode
 from cula._api.fla_arguments import translate_chunk_kda, translate_fused_recurrent_kda_fwd
 from cula._api.prefill import check_prefill
+from cula._api.sharding import check_sharded
+from cula._api.shards import read_cp_context
 from cula._api.shortcuts import find_shortcut
 from cula.kda import chunk_kda
 
@@ -23,8 +26,8 @@ _CHUNK_KDA_SIGNATURE = inspect.signature(chunk_kda)
 def enable() -> None:
     """Serve FLA's `chunk_kda` and `fused_recurrent_kda` with these kernels, also in models that have imported them.
 
-    A call that they do not support, or that has gradients or a `cp_context`, runs on FLA as before, and the logger
-    `fla.backends` gives the first such reason at level INFO. `FLA_CULA=0` in the environment declines every call.
+    A call that they do not support runs on FLA as before, and the logger `fla.backends` gives the first such reason
+    at level INFO. `FLA_CULA=0` in the environment declines every call.
 
     Raises:
         ImportError: FLA is missing or too old to have the registry.
@@ -65,12 +68,14 @@ def _verify(check: Callable[..., None], /, *args: Any, **kwargs: Any) -> tuple[b
 def _check_chunk_kda(*args: Any, **kwargs: Any) -> None:
     bound = _CHUNK_KDA_SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
-    if bound.arguments.pop("cp_context") is not None:
-        raise NotImplementedError("cp_context is left to FLA, as gradients are: call cula.chunk_kda to use it")
-    keywords = bound.arguments.pop("kwargs")
-    call = translate_chunk_kda(**bound.arguments, **keywords)
-    if find_shortcut(*call) is None:
-        check_prefill(*call)
+    arguments = bound.arguments
+    cp_context, keywords = arguments.pop("cp_context"), arguments.pop("kwargs")
+    if cp_context is not None:
+        arguments["cu_seqlens"] = read_cp_context(cp_context).cu_seqlens
+        check_sharded(*translate_chunk_kda(**arguments, **keywords))
+    elif find_shortcut(*(call := translate_chunk_kda(**arguments, **keywords))) is None:
+        with torch.no_grad():
+            check_prefill(*call)
 
 
 def _check_recurrent(*args: Any, **kwargs: Any) -> None:

@@ -237,7 +237,8 @@ def train_to_repeat(steps):
 
 def test_a_model_follows_the_loss_curve_that_it_has_on_fla(fla_chunk_kda, monkeypatch):
     expected = train_to_repeat(200)
-    monkeypatch.setattr("fla.layers.kda.chunk_kda", cula.chunk_kda)
+    cula.integrations.fla.enable()
+    monkeypatch.setattr("fla.ops.kda.chunk.ChunkKDAFunction", None)  # so that it cannot run on FLA's kernels
     actual = train_to_repeat(200)
     assert expected[-10:].mean() < expected[0] / 2
     torch.testing.assert_close(*(losses.view(-1, 10).mean(1) for losses in (actual, expected)), rtol=0.05, atol=0.02)

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-import cula
 from cula._plan.scratch import SHORTEST_SEGMENT
 from tests.accuracy import (
     Result,
@@ -27,6 +26,7 @@ from tests.inputs import (
     integers,
     make_inputs,
     offsets_of,
+    run_prefill,
     set_beta,
     set_log_decay,
     slice_heads,
@@ -166,9 +166,7 @@ def test_splitting_keeps_long_memory(gate):
     expected = run_reference(inputs)
     for seed in range(SEEDS):
         exact = expected.o[:, :, seed, None], expected.state[:, seed, None]
-        unsplit, split = (
-            cula.kda_prefill(**slice_heads(inputs, seed, seed + 1), use_intracard_cp=x) for x in (False, True)
-        )
+        unsplit, split = (run_prefill(**slice_heads(inputs, seed, seed + 1), use_intracard_cp=x) for x in (False, True))
         assert_accurate(unsplit, exact)
         for name, x, baseline, ref in zip(("o", "state"), split, unsplit, exact, strict=True):
             assert relative_error(x, ref) <= 1.2 * relative_error(baseline, ref), f"{name}, seed {seed}"

@@ -50,6 +50,7 @@ class Rule:
     sweeps: tuple[tuple[Scan, ...], ...]
     """A pre-scan goes through its segment once for each, with those scans side by side."""
     prescan_preparer_registers: int
+    merge_threads: int
     merge_shared_bytes: int
     merge_strip: Callable[..., None]
     """(strip, recurrence): chains the segments' maps."""

@@ -19,7 +19,7 @@ from cula._kernels.prefill.chunks import CHUNK_THREADS, chunk_kernel
 from cula._kernels.prefill.context import Rule, TensorMaps
 from cula._kernels.prefill.kda.rule import kda_rule
 from cula._kernels.prefill.lightning import lightning_rule
-from cula._kernels.prefill.merge import MERGE_THREADS, merge_kernel
+from cula._kernels.prefill.merge import merge_kernel
 from cula._plan.arguments import PREFILL_ADDRESSES, Batch, Operands, PrefillLayouts, Recurrence, Schedule
 from cula._plan.spec import LightningSpec, PrefillSpec
 
@@ -50,7 +50,7 @@ def _launch(rule: Constexpr[Rule], layouts: PrefillLayouts, stream: CUstream, *a
         enqueue(chunk_kernel(*arguments, first_round), ctas, CHUNK_THREADS, rule.layout.size, stream)
         if first_round != 0:
             merge = merge_kernel(rule, batch, recurrence, schedule)
-            enqueue(merge, schedule.ctas, MERGE_THREADS, rule.merge_shared_bytes, stream)
+            enqueue(merge, schedule.ctas, rule.merge_threads, rule.merge_shared_bytes, stream)
 
 
 def at(record: Any, address: Int64) -> Any:

@@ -33,7 +33,7 @@ from cula._device.tiles import Tile, load_transposed_fragment, store_fragment, s
 from cula._device.vectors import load_column_scales, scale_columns, store_column_scale
 from cula._kernels.prefill.blank import blank_rows
 from cula._kernels.prefill.context import Context, Rule
-from cula._kernels.prefill.merge import Strip
+from cula._kernels.prefill.merge import STRIP_THREADS, Strip
 from cula._kernels.prefill.ring import (
     COMMON_NOTES_BYTES,
     COMMON_TILE_BYTES,
@@ -88,6 +88,7 @@ def lightning_rule(spec: LightningSpec) -> Rule:
         advance=_advance,
         sweeps=((scan_offset(_extend_offset, 1.0),),),  # F is a power of λ.
         prescan_preparer_registers=_REGISTERS,
+        merge_threads=STRIP_THREADS,
         merge_shared_bytes=0,
         merge_strip=_merge_strip,
     )

@@ -25,7 +25,11 @@ from cula._plan.scratch import Scratch
 from cula._plan.spec import HEAD_SIZE
 
 STRIPS = HEAD_SIZE // 16
-MERGE_THREADS = STRIPS * WARP
+STRIP_THREADS = STRIPS * WARP
+
+
+def own_block() -> Int32:
+    return (thread_index() >> 5) & (STRIPS - 1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Strip:
 
     def _addresses(self, segment: Int32) -> list[Int64]:
         """Of each pair in the warp's 16 x 16 block."""
-        block = map_address(self.scratch, self.slot(segment)) + 4 * 16 * (thread_index() >> 5)
+        block = map_address(self.scratch, self.slot(segment)) + 4 * 16 * own_block()
         return matrix_addresses(block, self.index, 4, transposed=False)[:8:2]
 
 

@@ -3,9 +3,11 @@
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 from fla.ops.cp import build_cp_context
+from fla.ops.kda import chunk_kda
 from torch import distributed
 
 import cula
@@ -26,7 +28,8 @@ def run_shard(inputs, out_gradient, layout):
     outputs = []
 
     def forward(**call):
-        results = cula.chunk_kda(**call, cp_context=context)
+        with mock.patch("fla.ops.kda.chunk.ChunkKDAFunction", None):  # so that it cannot run on FLA's kernels
+            results = chunk_kda(**call, cp_context=context)
         outputs.append(results[0].detach())
         return results
 
@@ -36,6 +39,7 @@ def run_shard(inputs, out_gradient, layout):
 
 def main(folder):
     distributed.init_process_group("gloo")
+    cula.integrations.fla.enable()
     cases = torch.load(folder / "cases.pt")
     with nullcontext() if torch.cuda.is_available() else emulate(races=False):
         results = [run_shard(*case) for case in cases]

@@ -99,13 +99,12 @@ def shard_of(call):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda call: {"A_log": call["A_log"].requires_grad_()}, "A_log requires a gradient"),
         (lambda call: {"v": call["v"].half()}, "v must have dtype torch.bfloat16"),
         (lambda call: {"v": call["v"][..., :64]}, "q and v must have head size 128"),
         (lambda call: {"unheard_of": 1}, "chunk_kda() got an unexpected keyword argument 'unheard_of'"),
-        (shard_of, "cp_context is left to FLA"),
+        (shard_of, "cp_context must be None or come from"),
     ],
-    ids=["gradient", "dtype", "head size", "keyword", "shard"],
+    ids=["dtype", "head size", "keyword", "shard"],
 )
 def test_enable_declines_with_a_reason(device, fla_chunk_kda, fla_kernels_stubbed, caplog, change, reason):
     cula.integrations.fla.enable()

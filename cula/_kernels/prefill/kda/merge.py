@@ -4,17 +4,31 @@ F is stored as the operands that a merging warp loads: for each 16 x 8 block, bo
 """
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from cula._blocks.tables import transition_address
+from cula._device.barriers import NamedBarrier
 from cula._device.memory import load_vector, shared_start, store_vector
 from cula._device.mma import Fragment, warp_mma
-from cula._device.ptx import WARP, Pair, lane_index, minimum, pack_two_terms, plus, thread_index, transpose_block
-from cula._kernels.prefill.merge import MERGE_THREADS, STRIPS, Strip
+from cula._device.ptx import (
+    WARP,
+    Pair,
+    lane_index,
+    pack_two_terms,
+    plus,
+    select,
+    thread_index,
+    transpose_block,
+    warp_index,
+)
+from cula._kernels.prefill.merge import STRIP_THREADS, STRIPS, Strip, own_block
 from cula._plan.arguments import Recurrence
 
-_TERM_BYTES = 16 * MERGE_THREADS
-MERGE_SHARED_BYTES = 2 * 2 * _TERM_BYTES  # two terms, for even and for odd segments
+_BLOCK_BYTES = 16 * WARP
+_CREWS = 2
+_TERM_BYTES = 16 * STRIP_THREADS
+MERGE_THREADS = _CREWS * STRIP_THREADS
+MERGE_SHARED_BYTES = _CREWS * 2 * _TERM_BYTES
 
 
 def _block_address(matrix: Int64, strip: Int32 | int, block: Int32 | int) -> Int64:
@@ -29,36 +43,46 @@ def write_transition(matrix: Int64, warp: Int32, rows: Fragment) -> None:
 
 @cute.jit
 def merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
-    shared = shared_start(alignment=16)
-    state, last = strip.load(Int32(0)), strip.split.segments - 2
-    offset, transition = _load_map(strip, Int32(1))
-    for segment in cutlass.range(1, last + 1, unroll=1):
-        exchange = shared + (segment & 1) * 2 * _TERM_BYTES
-        following = _load_map(strip, minimum(segment + 1, last))
-        _share_terms(exchange, state)
-        cute.arch.sync_threads()
-        state = _multiply_add(exchange, transition, offset)
-        offset, transition = following
+    """Loading a map takes longer than applying it, so crews of warps take the segments in turn."""
+    crew, last = warp_index() >> 3, strip.split.segments - 2
+    following = select(crew == _CREWS - 1, 0, crew + 1)
+    if crew == 0:
+        _pass_on(strip.load(Int32(0)), following)
+    for segment in cutlass.range(select(crew == 0, _CREWS, crew), last + 1, _CREWS, unroll=1):
+        offset, transition = _load_map(strip, segment)
+        _turn_of(crew).sync()
+        state = _multiply_add(_terms_for(crew), transition, offset)
+        if segment < last:
+            _pass_on(state, following)
         strip.store(segment, state)
     cute.arch.sync_threads()
 
 
+def _turn_of(crew: Int32) -> NamedBarrier:
+    return NamedBarrier(1 + crew, 2 * STRIP_THREADS)
+
+
+def _terms_for(crew: Int32) -> Int32:
+    return shared_start(alignment=16) + crew * 2 * _TERM_BYTES
+
+
+def _pass_on(state: Fragment, crew: Int32) -> None:
+    for index, term in enumerate(pack_two_terms(state)):
+        store_vector(_terms_for(crew) + index * _TERM_BYTES + 16 * (thread_index() & (STRIP_THREADS - 1)), term)
+    _turn_of(crew).arrive()
+
+
 def _load_map(strip: Strip, segment: Int32) -> tuple[Fragment, list[list[Pair]]]:
     """Returns the warp's part of B, and its columns of F: for each step of depth, two blocks."""
-    matrix, first = transition_address(strip.scratch, strip.slot(segment)), 2 * (thread_index() >> 5)
-    addresses = [_block_address(matrix, step, first + block) for step in range(STRIPS) for block in (0, 1)]
-    transition = [load_vector(Pair, address) for address in addresses]
+    first = _block_address(transition_address(strip.scratch, strip.slot(segment)), 0, 2 * own_block())
+    offsets = [(block * STRIPS + step) * _BLOCK_BYTES for step in range(STRIPS) for block in (0, 1)]
+    transition = [load_vector(Pair, first + offset) for offset in offsets]
     return strip.load(segment), transition
-
-
-def _share_terms(exchange: Int32, state: Fragment) -> None:
-    for index, term in enumerate(pack_two_terms(state)):
-        store_vector(exchange + index * _TERM_BYTES + 16 * thread_index(), term)
 
 
 def _multiply_add(exchange: Int32, transition: list[list[Pair]], offset: Fragment) -> Fragment:
     """Three of the four products of terms: that of the two remainders is below the precision of either."""
-    sums = [[Float32(0)] * 4 for _ in (0, 1)]
+    sums = [offset[:4], offset[4:]]
     for step in range(STRIPS):
         terms = [
             load_vector(Pair, exchange + term * _TERM_BYTES + 16 * (WARP * step + lane_index())) for term in (0, 1)
@@ -70,4 +94,4 @@ def _multiply_add(exchange: Int32, transition: list[list[Pair]], offset: Fragmen
             assert product
             # Tensor cores truncate as they add, which over many segments would shrink the state.
             sums[block] = plus(sums[block], product)
-    return plus(sums[0] + sums[1], offset)
+    return sums[0] + sums[1]

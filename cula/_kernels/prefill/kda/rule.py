@@ -8,7 +8,7 @@ from cutlass import BFloat16, Float32
 from cula._blocks.planner import Costs
 from cula._kernels.prefill.context import Rule
 from cula._kernels.prefill.kda.advance import advance
-from cula._kernels.prefill.kda.merge import MERGE_SHARED_BYTES, merge_strip
+from cula._kernels.prefill.kda.merge import MERGE_SHARED_BYTES, MERGE_THREADS, merge_strip
 from cula._kernels.prefill.kda.prepare import load_channel_gate, prepare
 from cula._kernels.prefill.kda.prescan import list_sweeps
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, lay_out_ring
@@ -37,6 +37,7 @@ def kda_rule(spec: PrefillSpec) -> Rule:
         advance=advance,
         sweeps=list_sweeps(side_by_side),
         prescan_preparer_registers=80 if side_by_side else 104,
+        merge_threads=MERGE_THREADS,
         merge_shared_bytes=MERGE_SHARED_BYTES,
         merge_strip=merge_strip,
     )
