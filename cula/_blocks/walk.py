@@ -28,6 +28,7 @@ from cula._plan.scratch import Scratch
 from cula._plan.spec import CHUNK
 
 END = -1  # the `rows` of every chunk after the last
+_SPENT = -2  # those of a cursor between two runs
 
 
 class Run(NamedTuple):
@@ -73,9 +74,22 @@ def find_share(batch: Batch, schedule: Schedule, rank: Int32, first_round: Int32
     return Share(rank, first_round, first, last)
 
 
-def start_walk(batch: Batch, schedule: Schedule, share: Share, sweeps: int) -> Cursor:
-    job = share.last.job - Int32(share.last.chunk == 0)
-    return _open_run(batch, schedule, share, job, Int32(0), Int32(0), sweeps)
+def start_walk(share: Share) -> Cursor:
+    return _without_run(_SPENT, share.last.job + Int32(share.last.chunk > 0))
+
+
+def _without_run(rows: int, job: Int32) -> Cursor:
+    zero, nothing = Int32(0), make_port(StateKind.NONE)
+    return Cursor(Run(nothing, nothing, zero, zero, zero, Int32(rows), zero), zero, job, zero)
+
+
+@cute.jit
+def reach_chunk(batch: Batch, schedule: Schedule, share: Share, cursor: Cursor, sweeps: Constexpr[int]) -> Cursor:
+    """Opens the next run if the cursor's is used up. Only then can it be peeked at."""
+    if cursor.rest.rows == _SPENT:
+        job = cursor.job - Int32(cursor.checkpoint == 0)
+        cursor = _open_run(batch, schedule, share, job, cursor.position, cursor.checkpoint, sweeps)
+    return cursor
 
 
 def peek_chunk(cursor: Cursor) -> Run:
@@ -85,16 +99,11 @@ def peek_chunk(cursor: Cursor) -> Run:
     return rest._replace(rows=rows, sink=sink)
 
 
-@cute.jit
-def skip_chunk(batch: Batch, schedule: Schedule, share: Share, cursor: Cursor, sweeps: Constexpr[int]) -> Cursor:
+def skip_chunk(cursor: Cursor) -> Cursor:
     rest, rows = cursor.rest, peek_chunk(cursor).rows
-    position = cursor.position + rows
-    shorter = rest._replace(source=make_port(StateKind.NONE), token=rest.token + rows, rows=rest.rows - rows)
-    after = Cursor(shorter, position, cursor.job, cursor.checkpoint)
-    if shorter.rows == 0:
-        job = cursor.job - Int32(cursor.checkpoint == 0)
-        after = _open_run(batch, schedule, share, job, position, cursor.checkpoint, sweeps)
-    return after
+    left = select(rest.rows > rows, rest.rows - rows, _SPENT)
+    shorter = rest._replace(source=make_port(StateKind.NONE), token=rest.token + rows, rows=left)
+    return cursor._replace(rest=shorter, position=cursor.position + rows)
 
 
 @cute.jit
@@ -109,7 +118,7 @@ def _open_run(
 ) -> Cursor:
     """The run that starts `job`, or that goes on from `position` if `checkpoint` is above 0."""
     zero, nothing = Int32(0), make_port(StateKind.NONE)
-    cursor = Cursor(Run(nothing, nothing, zero, zero, zero, Int32(END), zero), zero, job, zero)
+    cursor = _without_run(END, job)
     if job >= share.first.job:
         scratch = find_scratch(batch, schedule)
         number = divide(job, batch.heads)
@@ -150,7 +159,7 @@ def _open_run(
 
 
 def _map_port(scratch: Scratch, slot: Int32) -> Port:
-    return make_port(StateKind.FP32, map_address(scratch, slot))
+    return make_port(StateKind.SCRATCH, map_address(scratch, slot))
 
 
 @cute.jit

@@ -180,9 +180,9 @@ def opaque_thread_index() -> Int32:
     return shuffle(thread_index(), lane_index())
 
 
-def shuffle_across(value: Float32, distance: int) -> Float32:
+def shuffle_across(value: Any, distance: int) -> Any:
     """Swaps values between lanes whose numbers differ in the bit `distance`."""
-    return asm(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [Float32], value)[0]
+    return asm(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [type(value)], value)[0]
 
 
 def sum_across(values: Sequence[Float32], lanes: int = WARP, spacing: int = 1) -> list[Float32]:

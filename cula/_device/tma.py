@@ -86,12 +86,16 @@ def load_tiles(copies: Sequence[Copy], barrier: Barrier) -> None:
 
 
 def store_tile(copy: Copy) -> None:
-    """Returns when the tile may be overwritten. Call it from a whole warp."""
+    """Call it from a whole warp, which must `await_stores` before the tile is overwritten or the CTA ends."""
     slabs = copy.slabs()
     with cute.arch.elect_one():
         for shared, box in slabs:
             cute.copy(copy.tensor.atom, shared, box)
-        asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+        asm("cp.async.bulk.commit_group;")
+
+
+def await_stores() -> None:
+    asm("cp.async.bulk.wait_group.read 0;")
     sync_warp()
 
 

@@ -17,9 +17,10 @@ class StateKind(enum.IntEnum):
     BF16 = 1
     FP32_TRANSPOSED = 2
     BF16_TRANSPOSED = 3
-    HANDOFF = 4  # fp32, and guarded by a flag: it passes between two running CTAs
-    ZERO = 5
-    NONE = 6
+    SCRATCH = 4  # fp32, in the order of the registers that hold it
+    HANDOFF = 5  # the same, and guarded by a flag: it passes between two running CTAs
+    ZERO = 6
+    NONE = 7
 
 
 class Tokens(NamedTuple):

@@ -9,7 +9,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from cula._blocks.planner import Costs, make_plan
 from cula._blocks.tables import Summary
-from cula._blocks.walk import END, Run, find_share, peek_chunk, skip_chunk, start_walk
+from cula._blocks.walk import END, Run, find_share, peek_chunk, reach_chunk, skip_chunk, start_walk
 from cula._device.memory import record_bytes, store_record, zero_record
 from cula._kernels.prefill.kda.rule import kda_rule
 from cula._kernels.prefill.lightning import lightning_rule
@@ -58,10 +58,10 @@ def _walk(
     sweeps: Constexpr[int], batch: Batch, schedule: Schedule, rank: Int32, first_round: Int32, log: Int64, room: Int32
 ):
     share = find_share(batch, schedule, rank, first_round)
-    cursor = start_walk(batch, schedule, share, sweeps)
+    cursor = reach_chunk(batch, schedule, share, start_walk(share), sweeps)
     store_record(log, peek_chunk(cursor))
     while (cursor.rest.rows != END) & (room > 1):
-        cursor = skip_chunk(batch, schedule, share, cursor, sweeps)
+        cursor = reach_chunk(batch, schedule, share, skip_chunk(cursor), sweeps)
         log, room = log + _RUN.itemsize, room - 1
         store_record(log, peek_chunk(cursor))
 

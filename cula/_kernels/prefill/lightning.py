@@ -12,9 +12,9 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cula._blocks.gate import fixed_log_decay
 from cula._blocks.inverse import keep_lower
 from cula._blocks.planner import Costs
-from cula._device.barriers import NamedBarrier
+from cula._device.barriers import NamedBarrier, fence_async_proxy
 from cula._device.memory import load, load_float, store
-from cula._device.mma import Fragment, Operand, WarpBackend
+from cula._device.mma import Fragment, Operand
 from cula._device.ptx import (
     WARPGROUP,
     Pair,
@@ -47,8 +47,7 @@ from cula._kernels.prefill.roles import scan_offset
 from cula._plan.arguments import Recurrence
 from cula._plan.spec import CHUNK, HEAD_SIZE, SHARED_BYTES, LightningSpec
 
-# Estimates, from the tensor cores' work and from 3 TB/s.
-COSTS = Costs(alone=600, crowded=1450, prescan=900, merge_step=100, split_setup=14000)
+COSTS = Costs(alone=750, crowded=1300, prescan=800, merge_step=400, split_setup=16000)
 
 _REGISTERS = 88  # of a preparing thread
 _MERGED_AT_ONCE = 8  # segments, whose loads then share one trip to memory
@@ -102,17 +101,20 @@ def _load_head(recurrence: Recurrence, head: Int32) -> Float32:
 def _prepare(
     context: Constexpr[Context], stage: LightningStage, chunk: Chunk, log_decay: Float32, preparer: Int32, warp: Int32
 ) -> None:
-    """Two warps suffice, which leaves the others to walk and to move."""
+    """Two warps write the scores, which leaves the others to walk and to move."""
     if chunk.live_rows < CHUNK:
         blank_rows(stage, chunk.live_rows, warp)
+        fence_async_proxy()
     NamedBarrier(1 + preparer, WARPGROUP).sync()
     # Without tokens, not even a decay of NaN may show.
     log_decay = select(chunk.live_rows > 0, log_decay, 0.0)
     if warp == 0:
         _write_scales(stage, chunk.live_rows, log_decay, context.recurrence.scale)
     if const_expr(not context.prescan):
+        # Only the first 32 rows are q's. The others are whatever follows, and go unused.
+        products = context.mma.finish(context.mma.start(stage.q, Operand(stage.k, CHUNK), HEAD_SIZE))
         if warp < 2:
-            _write_scores(stage, warp, log_decay, context.recurrence.scale)
+            _write_scores(stage, warp, products, log_decay, context.recurrence.scale)
 
 
 def _power(log_decay: Float32, tokens: Int32) -> Float32:
@@ -126,8 +128,7 @@ def _write_scales(stage: LightningStage, rows: Int32, log_decay: Float32, scale:
     store(stage.decay, _power(log_decay, rows))
 
 
-def _write_scores(stage: LightningStage, warp: Int32, log_decay: Float32, scale: Float32) -> None:
-    products = WarpBackend().start(stage.q, Operand(stage.k, CHUNK), HEAD_SIZE)
+def _write_scores(stage: LightningStage, warp: Int32, products: Fragment, log_decay: Float32, scale: Float32) -> None:
     distance = 16 * warp + (lane_index() >> 2) - 2 * (lane_index() & 3)
     scores = [
         product * (scale * _power(log_decay, distance + row - column))

@@ -5,11 +5,10 @@ Rows of S are independent, so a CTA takes a strip of 16, and each of its warps 1
 
 from dataclasses import dataclass
 
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Int32, cute
 
-from cula._blocks.state_io import matrix_addresses
+from cula._blocks.state_io import read_scratch, write_scratch
 from cula._blocks.tables import Split, Summary, find_scratch, map_address, read_entry, segment_pass
-from cula._device.memory import load_vector, store_vector
 from cula._device.mma import Fragment
 from cula._device.ptx import (
     WARP,
@@ -46,16 +45,11 @@ class Strip:
         return segment_pass(self.split, segment) * self.heads + self.head
 
     def load(self, segment: Int32) -> Fragment:
-        return [value for address in self._addresses(segment) for value in load_vector(Float32, address, 2)]
+        """The warp's 16 x 16 block."""
+        return read_scratch(map_address(self.scratch, self.slot(segment)), self.index, 16 * own_block(), 16)
 
     def store(self, segment: Int32, state: Fragment) -> None:
-        for index, address in enumerate(self._addresses(segment)):
-            store_vector(address, state[2 * index : 2 * index + 2])
-
-    def _addresses(self, segment: Int32) -> list[Int64]:
-        """Of each pair in the warp's 16 x 16 block."""
-        block = map_address(self.scratch, self.slot(segment)) + 4 * 16 * own_block()
-        return matrix_addresses(block, self.index, 4, transposed=False)[:8:2]
+        write_scratch(map_address(self.scratch, self.slot(segment)), self.index, state, 16 * own_block())
 
 
 @cute.kernel

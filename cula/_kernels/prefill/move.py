@@ -12,12 +12,12 @@ from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr, cute
 from cula._blocks.sequences import element_index
 from cula._blocks.state_io import prefetch_state
 from cula._blocks.tables import Summary, find_scratch, read_entry
-from cula._blocks.walk import END, Cursor, Share, find_share, skip_chunk, start_walk
+from cula._blocks.walk import Cursor, Share, find_share, reach_chunk, skip_chunk, start_walk
 from cula._device.barriers import fence_async_proxy, sync_warp, take_ticket
 from cula._device.memory import load_record, load_vector, prefetch_line, store_record, store_vector
 from cula._device.ptx import block_index, divide, lane_index, select
 from cula._device.tiles import UNIT_BYTES
-from cula._device.tma import Copy, Place, load_tiles, store_tile
+from cula._device.tma import Copy, Place, await_stores, load_tiles, store_tile
 from cula._kernels.prefill.context import Context
 from cula._kernels.prefill.ring import PREPARERS, Chunk, Stage
 from cula._plan.spec import CHUNK
@@ -43,9 +43,9 @@ def beta_address(context: Context, chunk: Chunk, row: Int32) -> Int64:
 
 
 @cute.jit
-def fill_ring(context: Constexpr[Context]) -> None:
-    """Finds the CTA's share, describes the first lap, and starts to load it."""
-    ring, batch, schedule, prescan = context.ring, context.batch, context.schedule, context.prescan
+def open_walk(context: Constexpr[Context]) -> None:
+    """Finds the CTA's share."""
+    batch, schedule, prescan = context.batch, context.schedule, context.prescan
     rank = block_index()
     if const_expr(not prescan):
         if (schedule.scratch != 0) & (context.first_round == 0):
@@ -54,53 +54,52 @@ def fill_ring(context: Constexpr[Context]) -> None:
                 # A CTA waits only for the rank below, which its ticket shows to be running already.
                 rank = take_ticket(summary)
     share = find_share(batch, schedule, rank, Int32(1) if const_expr(prescan) else context.first_round)
-    store_record(ring.share, share)
-    store_record(ring.cursor, start_walk(batch, schedule, share, context.sweeps))
+    store_record(context.ring.share, share)
+    store_record(context.ring.cursor, start_walk(share))
     sync_warp()
-    for index in cutlass.range(ring.stages, unroll=1):
-        _describe_chunk(context, ring.stage(index))
-    for index in cutlass.range(ring.stages - _lag(ring.stages), unroll=1):
-        _load_chunk(context, ring.stage(index))
 
 
 def walk_on(context: Context, stage: Stage, number: Int32) -> None:
     """Follows the preparing of chunk `number` in `stage`."""
-    context.ring.turn.wait((number - 1) & 1)
+    ring = context.ring
+    ring.turn.wait((number + ring.stages - 1) & 1)
     _describe_chunk(context, stage.next_lap())
-    context.ring.turn.arrive()
+    ring.turn.arrive()
 
 
 @cute.jit
 def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, more: Int32) -> None:
     """Follows the preparing of chunk `number`, or the end if there is no `more`."""
-    lag = _lag(context.ring.stages)
-    following = context.ring.advance(prepared, context.ring.stages - lag)
+    stages = context.ring.stages
+    lag = _lag(stages)
+    following = context.ring.advance(prepared, stages - lag)
     stage = following.next_lap()
     if (number >= lag) & (more + lag > 0):
         stage.consumed.wait(stage.parity)
         fence_async_proxy()  # on behalf of the state's warps, whose serial chain it would lengthen
         if const_expr(not context.prescan):
             _store_output(context, stage)
-    if more != 0:
+    if (more != 0) & (number >= lag - stages):
         _load_chunk(context, following)
+    else:
+        await_stores()
 
 
 @cute.jit
 def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
     ring, beta, recurrence = context.ring, context.operands.beta, context.recurrence
-    cursor = load_record(Cursor, ring.cursor)
+    share, cursor = load_record(Share, ring.share), load_record(Cursor, ring.cursor)
+    cursor = reach_chunk(context.batch, context.schedule, share, cursor, context.sweeps)
     run = context.rule.choose_chunk(context.batch, cursor)
     betas = beta.address + element_index(beta, run.batch, run.token, run.head) * recurrence.beta_bytes
     chunk = Chunk(run, betas, divide(run.head, recurrence.heads_per_key), select(run.padding != 0, 0, run.rows))
     sync_warp()
     store_record(stage.chunk_address, chunk)
+    store_record(ring.cursor, skip_chunk(cursor))
     if const_expr(context.maps.g is not None):
         if lane_index() < chunk.live_rows:
             prefetch_line(beta_address(context, chunk, lane_index()))
-    if run.rows != END:
-        prefetch_state(run.source)
-        share = load_record(Share, ring.share)
-        store_record(ring.cursor, skip_chunk(context.batch, context.schedule, share, cursor, context.sweeps))
+    prefetch_state(run.source)
     sync_warp()
 
 
@@ -108,7 +107,12 @@ def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
 def _load_chunk(context: Constexpr[Context], stage: Stage) -> None:
     chunk = stage.read_chunk()
     if chunk.live_rows > 0:
-        load_tiles(_list_copies(context, stage, chunk), stage.loaded)
+        *others, values = _list_copies(context, stage, chunk)
+        load_tiles(others, stage.loaded)
+        await_stores()  # The output was in v's place.
+        load_tiles([values], stage.loaded)
+    else:
+        await_stores()
     stage.loaded.arrive()
 
 
@@ -118,7 +122,7 @@ def _list_copies(context: Context, stage: Any, chunk: Chunk) -> list[Copy]:
     key_place = place._replace(head=chunk.key_head)
     gates = [Copy(maps.g, gate_dtype, place, stage.g(gate_dtype.width // 8))] if maps.g else []
     queries = [] if context.prescan else [Copy(maps.q, BFloat16, key_place, stage.q)]
-    return [*gates, Copy(maps.k, BFloat16, key_place, stage.k), Copy(maps.v, BFloat16, place, stage.v), *queries]
+    return [*gates, Copy(maps.k, BFloat16, key_place, stage.k), *queries, Copy(maps.v, BFloat16, place, stage.v)]
 
 
 @cute.jit

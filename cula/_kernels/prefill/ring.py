@@ -146,5 +146,5 @@ class Ring:
 
     @property
     def turn(self) -> Barrier:
-        """Its phase n ends when the preparer of chunk n is done with the cursor."""
+        """Its phase n ends when chunk n has been described, and the cursor is free."""
         return Barrier(self._walk + _WALK["turn"])

@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
 
-from cula._blocks.state_io import STATE_REGISTERS, load_state, store_state, write_matrix
+from cula._blocks.state_io import STATE_REGISTERS, load_state, store_state, write_scratch
 from cula._blocks.tables import find_scratch, map_address
 from cula._blocks.walk import END, Run
-from cula._device.barriers import fence_async_proxy
+from cula._device.barriers import NamedBarrier, fence_async_proxy
 from cula._device.mma import Fragment
-from cula._device.ptx import block_index, scale_all
+from cula._device.ptx import WARPGROUP, block_index, scale_all
 from cula._kernels.prefill.context import Context, Scan
-from cula._kernels.prefill.move import MOVING_WARP, fill_ring, recycle_stage, walk_on, walking_warp
+from cula._kernels.prefill.move import MOVING_WARP, open_walk, recycle_stage, walk_on, walking_warp
 from cula._kernels.prefill.ring import PREPARERS, Stage
 from cula._plan.arguments import StateKind
 from cula._plan.scratch import Scratch
@@ -23,21 +23,26 @@ from cula._plan.scratch import Scratch
 
 @cute.jit
 def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> None:
+    """Starts a lap before the first chunk, with nothing to prepare, so that the same code fills the ring."""
     ring, rule = context.ring, context.rule
-    if (preparer == 0) & (warp == walking_warp(ring.stages)):
-        fill_ring(context)
-    stage, number, more = ring.stage(preparer), preparer, Int32(1)
+    slot = (preparer + ring.stages) & (PREPARERS - 1)
+    if (slot == 0) & (warp == walking_warp(ring.stages)):
+        open_walk(context)
+    stage, number, more = ring.stage(slot).next_lap(), slot - ring.stages, Int32(1)
     head, kept = Int32(0), rule.load_head(context.recurrence, Int32(0))
     while more != 0:
-        stage.loaded.wait(stage.parity)
-        chunk = stage.read_chunk()
-        more = Int32(cute.arch.make_warp_uniform(chunk.run.rows) != END)
-        if more != 0:
-            if chunk.run.head != head:
-                head, kept = chunk.run.head, rule.load_head(context.recurrence, chunk.run.head)
-            rule.prepare(context, stage, chunk, kept, preparer, warp)
-            fence_async_proxy()
-        stage.prepared.arrive()
+        if number < 0:
+            NamedBarrier(1 + preparer, WARPGROUP).sync()
+        else:
+            stage.loaded.wait(stage.parity)
+            chunk = stage.read_chunk()
+            more = Int32(cute.arch.make_warp_uniform(chunk.run.rows) != END)
+            if more != 0:
+                if chunk.run.head != head:
+                    head, kept = chunk.run.head, rule.load_head(context.recurrence, chunk.run.head)
+                rule.prepare(context, stage, chunk, kept, preparer, warp)
+                fence_async_proxy()
+                stage.prepared.arrive()
         if (warp == walking_warp(ring.stages)) & (more != 0):
             walk_on(context, stage, number)
         if warp == MOVING_WARP:
@@ -49,16 +54,17 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
 def run_recurrence(context: Constexpr[Context], warp: Int32) -> None:
     ring, rule = context.ring, context.rule
     state, stage = [Float32(0)] * STATE_REGISTERS, ring.stage(Int32(0))
-    chunk = _await_chunk(stage)
+    chunk = _await_load(stage)
     while cute.arch.make_warp_uniform(chunk.rows) != END:
         if chunk.source.kind != StateKind.NONE.value:
             state = scale_all(load_state(chunk.source, warp), rule.state_shift)
+        stage.prepared.wait(stage.parity)
         state = rule.advance(context, stage, warp, state)
         stage.consumed.arrive()
         if chunk.sink.kind != StateKind.NONE.value:
             store_state(chunk.sink, warp, scale_all(state, 1 / rule.state_shift))
         stage = ring.advance(stage, 1)
-        chunk = _await_chunk(stage)
+        chunk = _await_load(stage)
 
 
 def run_prescan(context: Context, warp: Int32) -> None:
@@ -86,11 +92,12 @@ def scan_offset(extend: Callable[..., Fragment], shift: float) -> Scan:
     """B is the state after the segment, from zero."""
 
     def store(scratch: Scratch, warp: Int32, state: Fragment) -> None:
-        write_matrix(map_address(scratch, block_index()), warp, scale_all(state, 1 / shift))
+        write_scratch(map_address(scratch, block_index()), warp, scale_all(state, 1 / shift))
 
     return Scan(lambda warp: [Float32(0)] * STATE_REGISTERS, extend, store)
 
 
-def _await_chunk(stage: Stage) -> Run:
-    stage.prepared.wait(stage.parity)
+def _await_load(stage: Stage) -> Run:
+    """The state can then be loaded while the chunk is being prepared."""
+    stage.loaded.wait(stage.parity)
     return stage.read_chunk().run
