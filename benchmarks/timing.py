@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.contenders import Call
 
 _WARM_UP = 5
+_SETTLING_SECONDS = 0.05  # Right after much memory is freed, any kernel that streams runs a tenth slower.
 _HOST_CALLS_PER_REPEAT = 10
 
 
@@ -32,6 +33,8 @@ def _time_on_gpu(call: Call, repeats: int, starts_idle: bool) -> float:
     # Several times the L2 cache, and long enough to clear that a replay is queued before the GPU gets to it.
     flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_WARM_UP + repeats)]
+    torch.cuda.synchronize()
+    time.sleep(_SETTLING_SECONDS)
     for start, end in spans:
         flush.zero_()
         if starts_idle:
