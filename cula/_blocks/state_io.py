@@ -28,7 +28,7 @@ def _addresses(matrix: Int64, warp: Int32, item_bytes: int, transposed: bool) ->
     row_bytes, column_bytes = (item_bytes, HEAD_SIZE * item_bytes)[:: 1 if transposed else -1]
     first_row, first_column = _corner(warp)
     if not transposed:
-        first_column += 6 * (lane_index() & 1)  # as `_regroup` leaves them
+        first_column += 6 * (lane_index() & 1)  # as `_trade` leaves them
     first = matrix + (first_row * row_bytes + first_column * column_bytes)
     offsets = _OFFSETS if transposed else [(row, column) for column in range(0, HEAD_SIZE, 16) for row in (0, 8)]
     return [first + (row * row_bytes + column * column_bytes) for row, column in offsets]

@@ -72,8 +72,7 @@ def _describe_sweeps(
     operands, batch, recurrence, final_gradient, initial_gradient, _ = layouts
     token_stride = Int64(batch.heads) * HEAD_SIZE
     dense = Tokens(Int64(0), token_stride * batch.tokens, token_stride, Int64(HEAD_SIZE))
-    # The errors need no q, and k's second copy comes from the cache.
-    along = operands._replace(q=operands.k, out=at(dense, gradients.q))
+    along = operands._replace(out=at(dense, gradients.q))
     against = operands._replace(v=operands.out, out=at(dense, gradients.v))
     backwards = batch._replace(initial=final_gradient, final=initial_gradient)
     return (

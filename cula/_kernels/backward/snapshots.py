@@ -4,7 +4,7 @@ from cutlass import Int32, Int64
 
 from cula._blocks.state_io import STATE_WARPS
 from cula._device.memory import load_vector, store_vector
-from cula._device.ptx import WARP, Pair, divide, lane_index, transpose_block
+from cula._device.ptx import WARP, Pair, divide, lane_index, thread_index, transpose_block
 from cula._plan.arguments import Batch
 from cula._plan.backward import GROUP, STATE_GRADIENT_BYTES, find_slot
 from cula._plan.scratch import MATRIX_BYTES
@@ -23,9 +23,9 @@ def state_gradient_address(gradients: Int64, batch: Batch, sequence: Int32, row:
     return gradients + (Int64(find_slot(row, sequence, CHUNK)) * batch.heads + head) * STATE_GRADIENT_BYTES
 
 
-def store_state_gradient(matrix: Int64, warp: Int32, rows: list[Pair]) -> None:
+def store_state_gradient(matrix: Int64, rows: list[Pair]) -> None:
     """Takes a warp's 16 rows of [V, K]. The blocks of one column lie together."""
-    first = matrix + (warp * _BLOCK_BYTES + 16 * lane_index())
+    first = matrix + 16 * thread_index()
     for index in range(STATE_WARPS):
         store_vector(first + index * _COLUMN_BYTES, rows[4 * index : 4 * index + 4])
 

@@ -57,7 +57,12 @@ def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence, jobs: Int32) -> Non
 
 def _along(rule: Rule) -> Rule:
     return dataclasses.replace(
-        rule, preparer_registers=112, choose_chunk=_end_groups, prepare=_prepare_along, advance=_find_errors
+        rule,
+        preparer_registers=112,
+        choose_chunk=_end_groups,
+        prepare=_prepare_along,
+        advance=_find_errors,
+        reads_queries=False,
     )
 
 
@@ -93,10 +98,9 @@ def _prepare_along(
     context: Constexpr[Context], stage: KdaStage, chunk: Chunk, gate: ChannelGate, preparer: Int32, warp: Int32
 ) -> None:
     """Beta scales the columns here, and not the rows, so that the inverse gives the errors and not the writes."""
-    gram = form_gram(context, stage, chunk, gate, preparer, warp)
+    gram = form_gram(context, stage, chunk, gate, preparer, warp, weigh_rows=False)
     if warp < 2:
-        scales = load_column_scales(stage.solution_scales, CHUNK)
-        lower = scale_columns(gram.scale_rows(gram.rest * (1 / STATE_SHIFT)), scales)
+        lower = scale_columns(gram, load_column_scales(stage.solution_scales, CHUNK))
         write_inverse(stage, invert_chunk(stage, lower, preparer, warp), warp)
 
 
@@ -109,6 +113,8 @@ def _find_errors(context: Context, stage: KdaStage, warp: Int32, state: Fragment
     errors = pack(mma.finish(solved))
     # From the rounded errors, as the groups will: their state, which nothing corrects, then follows this one.
     writes = pack(scale_columns(unpack(errors), load_column_scales(stage.solution_scales, CHUNK)))
+    # Writes under a repeated key cancel. The keys' rounding does not, and would swamp the gates' gradients.
+    state = mma.start(writes, Operand(stage.final_k_rest, HEAD_SIZE, transposed=True), CHUNK, add_to=state)
     state = start_update(mma, stage, writes, state)
     store_transposed_fragment(stage.v, 16 * warp, errors)
     return mma.finish(state)
@@ -119,14 +125,13 @@ def _prepare_against(
     context: Constexpr[Context], stage: KdaStage, chunk: Chunk, gate: ChannelGate, preparer: Int32, warp: Int32
 ) -> None:
     """Writes the transposes of (I + L)^-1 and of the scores."""
-    gram = form_gram(context, stage, chunk, gate, preparer, warp)
-    scaled, first_row = gram.scale_rows(gram.weight * gram.rest), 16 * (warp & 1)
+    gram, first_row = form_gram(context, stage, chunk, gate, preparer, warp, weigh_rows=True), 16 * (warp & 1)
     if warp < 2:
-        leading, trailing = pack_two_terms(invert_chunk(stage, scaled, preparer, warp))
+        leading, trailing = pack_two_terms(invert_chunk(stage, gram, preparer, warp))
         store_transposed_fragment(stage.solution, INVERSE_COLUMN + first_row, leading)
         store_transposed_fragment(stage.solution, INVERSE_COLUMN + CHUNK + first_row, trailing)
     else:
-        store_transposed_fragment(stage.solution, SCORES_COLUMN + first_row, pack(keep_lower(scaled, first_row)))
+        store_transposed_fragment(stage.solution, SCORES_COLUMN + first_row, pack(keep_lower(gram, first_row)))
 
 
 def _retreat(context: Context, stage: KdaStage, warp: Int32, gradient: Fragment) -> Fragment:
@@ -135,7 +140,7 @@ def _retreat(context: Context, stage: KdaStage, warp: Int32, gradient: Fragment)
     gradient = mma.finish(gradient)
     rounded = pack(gradient)
     from_state = mma.start(rounded, Operand(stage.final_k, CHUNK), HEAD_SIZE)
-    _store_snapshot(context, stage, warp, rounded)
+    _store_snapshot(context, stage, rounded)
     outputs = load_transposed_fragment(stage.v, CHUNK, 16 * warp)
     direct = mma.start(outputs, Operand(stage.solution, CHUNK, SCORES_COLUMN), CHUNK, add_to=mma.finish(from_state))
 
@@ -152,8 +157,8 @@ def _retreat(context: Context, stage: KdaStage, warp: Int32, gradient: Fragment)
     return mma.finish(gradient)
 
 
-def _store_snapshot(context: Context, stage: KdaStage, warp: Int32, shifted: list[Pair]) -> None:
+def _store_snapshot(context: Context, stage: KdaStage, shifted: list[Pair]) -> None:
     batch, run = context.batch, stage.read_chunk().run
     sequence, row = divide(block_index(), batch.heads), run.batch * batch.tokens + run.token
     address = state_gradient_address(batch.checkpoints.states.address, batch, sequence, row, run.head)
-    store_state_gradient(address, warp, multiply_pairs(shifted, pack([Float32(STATE_SHIFT)] * 2) * len(shifted)))
+    store_state_gradient(address, multiply_pairs(shifted, pack([Float32(STATE_SHIFT)] * 2) * len(shifted)))

@@ -56,6 +56,7 @@ class Rule:
     """(strip, recurrence): chains the segments' maps."""
     choose_chunk: Callable[..., Run] = lambda batch, cursor: peek_chunk(cursor)
     """(batch, cursor): the chunk to take at this step of the walk."""
+    reads_queries: bool = True
 
     def __repr__(self) -> str:
         """The DSL names a kernel after this."""
@@ -83,6 +84,10 @@ class Context:
     ring: Ring
     prescan: bool = False
     """The pre-scan is the same roles without q and without output."""
+
+    @property
+    def has_queries(self) -> bool:
+        return self.rule.reads_queries and not self.prescan
 
     @property
     def sweeps(self) -> int:

@@ -47,7 +47,7 @@ from cula._kernels.prefill.roles import scan_offset
 from cula._plan.arguments import Recurrence
 from cula._plan.spec import CHUNK, HEAD_SIZE, SHARED_BYTES, LightningSpec
 
-COSTS = Costs(alone=750, crowded=1300, prescan=800, merge_step=400, split_setup=16000)
+COSTS = Costs(alone=910, crowded=1200, prescan=900, merge_step=300, split_setup=16000)  # measured on an H200
 
 _REGISTERS = 88  # of a preparing thread
 _MERGED_AT_ONCE = 8  # segments, whose loads then share one trip to memory

@@ -15,7 +15,7 @@ from cula._blocks.tables import Summary, find_scratch, read_entry
 from cula._blocks.walk import Cursor, Share, find_share, reach_chunk, skip_chunk, start_walk
 from cula._device.barriers import fence_async_proxy, sync_warp, take_ticket
 from cula._device.memory import load_record, load_vector, prefetch_line, store_record, store_vector
-from cula._device.ptx import block_index, divide, lane_index, select
+from cula._device.ptx import block_index, divide, lane_index, opaque_thread_index, select
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import Copy, Place, await_stores, load_tiles, store_tile
 from cula._kernels.prefill.context import Context
@@ -121,7 +121,7 @@ def _list_copies(context: Context, stage: Any, chunk: Chunk) -> list[Copy]:
     place = Place(chunk.run.batch, chunk.run.token, chunk.run.head)
     key_place = place._replace(head=chunk.key_head)
     gates = [Copy(maps.g, gate_dtype, place, stage.g(gate_dtype.width // 8))] if maps.g else []
-    queries = [] if context.prescan else [Copy(maps.q, BFloat16, key_place, stage.q)]
+    queries = [Copy(maps.q, BFloat16, key_place, stage.q)] if context.has_queries else []
     return [*gates, Copy(maps.k, BFloat16, key_place, stage.k), *queries, Copy(maps.v, BFloat16, place, stage.v)]
 
 
@@ -132,7 +132,7 @@ def _store_output(context: Constexpr[Context], stage: Stage) -> None:
         store_tile(Copy(context.maps.out, BFloat16, Place(chunk.batch, chunk.token, chunk.head), stage.v))
     else:
         # TMA would write the whole tile, over the next sequence's rows.
-        unit = lane_index() & 15
+        unit = opaque_thread_index() & 15
         for row in cutlass.range(lane_index() >> 4, chunk.rows, 2, unroll=4):
             address = out.address + 2 * element_index(out, chunk.batch, chunk.token + row, chunk.head)
             store_vector(address + unit * UNIT_BYTES, load_vector(Int32, stage.v.unit(row, unit)))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cutlass import Float32, Int32
 
 from cula._device.memory import load, load_vector
-from cula._device.ptx import Pair, lane_index, multiply_pairs, pack, thread_index, unpack
+from cula._device.ptx import Pair, lane_index, multiply_pairs, pack, pack_two_terms, thread_index, unpack
 from cula._device.tiles import ROW_BYTES, Tile, load_blocks, store_blocks
 from cula._plan.spec import CHUNK
 
@@ -43,6 +43,13 @@ def load_scaled_octet(tile: Tile, powers: Int32, octet: int) -> list[Pair]:
 def store_weighted_octet(tile: Tile, octet: int, tokens: Sequence[Pair], weights: Sequence[Float32]) -> None:
     """Weights are rounded before they multiply: one near 1 then leaves its token exact, which repeated keys need."""
     store_blocks(_address(tile, octet), multiply_pairs(tokens, pack(weights)), transposed=True)
+
+
+def store_two_terms(tiles: tuple[Tile, Tile], octet: int, tokens: Sequence[Pair], weights: Sequence[Float32]) -> None:
+    """Stores the weighted tokens to 16 bits: rounded, and what the rounding left out."""
+    terms = pack_two_terms([token * weight for token, weight in zip(unpack(tokens), weights, strict=True)])
+    for tile, term in zip(tiles, terms, strict=True):
+        store_blocks(_address(tile, octet), term, transposed=True)
 
 
 def load_floats(tile: Tile, item_bytes: int) -> list[Float32]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from cula._device.barriers import NamedBarrier, fence_async_proxy
 from cula._device.mma import Fragment, Operand
@@ -22,6 +22,7 @@ from cula._kernels.prefill.kda.channels import (
     octet_of,
     products_after,
     running_products,
+    store_two_terms,
     store_weighted_octet,
 )
 from cula._kernels.prefill.kda.stage import ANCHOR, KdaStage
@@ -50,23 +51,34 @@ class Decays:
         return load_scaled_octet(self.stage.q, self.stage.row_powers + 2 * CHUNK, octet)
 
 
-def gentle_gram(decays: Decays) -> Fragment:
-    """For a chunk that one anchor spans: the tiles that the state needs serve as the rows."""
-    stage, short_of_registers = decays.stage, decays.context.prescan
-    if short_of_registers:
+@cute.jit
+def write_tiles_and_gram(decays: Constexpr[Decays], steep: Boolean | bool, spare: Tile) -> Fragment:
+    if const_expr(not decays.context.has_queries):
+        # A pre-scan lacks the registers to keep k for long, and the product would race with a second term in q's rows.
         _write_final_keys(decays, decays.k)
+    gram = [Float32(0)] * (CHUNK // 2)
+    if steep:
+        gram = _steep_gram(decays, spare)
+    else:
+        gram = _gentle_gram(decays)
+    return gram
+
+
+def _gentle_gram(decays: Decays) -> Fragment:
+    """For a chunk that one anchor spans: the tiles that the state needs serve as the rows."""
+    stage = decays.stage
     keys, at_end = _write_decayed(decays)
     undoing = products_after(reciprocal(at_end), decays.tokens)
     for octet in reversed(range(OCTETS)):
         store_weighted_octet(stage.undone_k, octet, keys[octet], octet_of(undoing, octet))
     product = _start_product(decays, stage.k, stage.undone_k)
-    if not short_of_registers:
+    if decays.context.has_queries:
         _write_final_keys(decays, keys.__getitem__)
     return _finish_product(decays, product)
 
 
 @cute.jit
-def steep_gram(decays: Constexpr[Decays], spare: Tile) -> Fragment:
+def _steep_gram(decays: Constexpr[Decays], spare: Tile) -> Fragment:
     """For gates of any depth, by halving: a pair of tokens is settled by the smallest block that holds both."""
     rows = decays.stage.undone_k
     gram = [Float32(0)] * (CHUNK // 2)
@@ -79,7 +91,9 @@ def steep_gram(decays: Constexpr[Decays], spare: Tile) -> Fragment:
             _write_quads(decays, rows, spare)
         columns = Tile(select(level == _LEVELS - 1, spare.address, rows.address), rows.slab_stride)
         gram = _take_blocks(CHUNK >> level, _finish_product(decays, _start_product(decays, rows, columns)), gram)
-    _write_final_keys(decays, _write_decayed(decays)[0].__getitem__)
+    keys, _ = _write_decayed(decays)
+    if const_expr(decays.context.has_queries):
+        _write_final_keys(decays, keys.__getitem__)
     return gram
 
 
@@ -116,10 +130,9 @@ def _take_blocks(size: Int32, inside: Fragment, outside: Fragment) -> Fragment:
 def _write_rows(decays: Decays, rows: Tile, octet: int, weights: list[Float32]) -> list[Pair]:
     """Writes an octet of k and, 32 rows down, of q. Returns k before its weights."""
     keys = decays.k(octet)
-    queries = None if decays.context.prescan else decays.q(octet)
     store_weighted_octet(rows, octet, keys, weights)
-    if queries:
-        store_weighted_octet(rows.from_row(CHUNK), octet, queries, weights)
+    if decays.context.has_queries:
+        store_weighted_octet(rows.from_row(CHUNK), octet, decays.q(octet), weights)
     return keys
 
 
@@ -131,9 +144,12 @@ def _write_decayed(decays: Decays) -> tuple[list[list[Pair]], Float32]:
 
 
 def _write_final_keys(decays: Decays, keys: Callable[[int], list[Pair]]) -> None:
-    until_end = products_after(Float32(1), decays.tokens)
+    stage, until_end = decays.stage, products_after(Float32(1), decays.tokens)
     for octet in reversed(range(OCTETS)):
-        store_weighted_octet(decays.stage.final_k, octet, keys(octet), octet_of(until_end, octet))
+        if decays.context.rule.reads_queries:
+            store_weighted_octet(stage.final_k, octet, keys(octet), octet_of(until_end, octet))
+        else:
+            store_two_terms((stage.final_k, stage.final_k_rest), octet, keys(octet), octet_of(until_end, octet))
 
 
 def _start_product(decays: Decays, rows: Tile, columns: Tile) -> Fragment:

@@ -7,7 +7,6 @@ import functools
 import operator
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
 import cutlass
 from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
@@ -16,7 +15,7 @@ from cula._blocks.gate import ChannelGate, activate_beta, load_gate, log_decay, 
 from cula._blocks.inverse import invert, keep_lower
 from cula._blocks.norm import own_row, split_norm_factor, sum_squares
 from cula._device.barriers import NamedBarrier, sync_warp
-from cula._device.memory import load_float, store, store_vector
+from cula._device.memory import load_float, load_vector, store, store_vector
 from cula._device.mma import Fragment
 from cula._device.ptx import (
     WARP,
@@ -27,14 +26,13 @@ from cula._device.ptx import (
     pack,
     pack_two_terms,
     select,
-    shuffle,
 )
 from cula._device.tiles import store_fragment
 from cula._device.vectors import load_column_scales, scale_columns, store_column_scale
 from cula._kernels.prefill.blank import blank_rows
 from cula._kernels.prefill.context import Context
 from cula._kernels.prefill.kda.channels import OCTET, load_floats, own_channel
-from cula._kernels.prefill.kda.gram import Decays, gentle_gram, steep_gram
+from cula._kernels.prefill.kda.gram import Decays, write_tiles_and_gram
 from cula._kernels.prefill.kda.stage import (
     ANCHOR,
     DEEPEST_CHUNK,
@@ -56,41 +54,34 @@ def load_channel_gate(kind: Gate, recurrence: Recurrence, head: Int32) -> Channe
     return load_gate(kind, recurrence, head, own_channel())
 
 
-class Gram(NamedTuple):
-    products: Fragment
-    """The warp's 16 rows: k's in the first two warps, and q's in the others."""
-    rest: Float32
-    """Of the norm of the lane's row."""
-    weight: Float32
-    """Of the lane's row: beta times `rest` for k, and the output's scale for q."""
-
-    def scale_rows(self, own: Float32) -> Fragment:
-        """Takes the factor of the lane's row."""
-        upper_and_lower = [shuffle(own, (lane_index() & 28) + half) for half in (0, 1)]
-        return [value * upper_and_lower[index // 2 % 2] for index, value in enumerate(self.products)]
-
-
 @cute.jit
 def prepare(
     context: Constexpr[Context], stage: KdaStage, chunk: Chunk, gate: ChannelGate, preparer: Int32, warp: Int32
 ) -> None:
-    gram = form_gram(context, stage, chunk, gate, preparer, warp)
-    # In k's rows this is L = diag(beta rest^2) gram, and in q's the scores, with the output's scale.
-    scaled = gram.scale_rows(gram.weight * gram.rest)
+    gram = form_gram(context, stage, chunk, gate, preparer, warp, weigh_rows=True)
     if warp < 2:
         # T = (I + L)^-1 diag(beta rest shift)
         scales = load_column_scales(stage.solution_scales, CHUNK)
-        write_inverse(stage, scale_columns(invert_chunk(stage, scaled, preparer, warp), scales), warp)
+        write_inverse(stage, scale_columns(invert_chunk(stage, gram, preparer, warp), scales), warp)
     elif const_expr(not context.prescan):
         first_row = 16 * (warp - 2)
-        store_fragment(stage.solution, first_row, SCORES_COLUMN, pack(keep_lower(scaled, first_row)))
+        store_fragment(stage.solution, first_row, SCORES_COLUMN, pack(keep_lower(gram, first_row)))
 
 
 @cute.jit
 def form_gram(
-    context: Constexpr[Context], stage: KdaStage, chunk: Chunk, gate: ChannelGate, preparer: Int32, warp: Int32
-) -> Gram:
-    """Also writes all of the stage but the solution."""
+    context: Constexpr[Context],
+    stage: KdaStage,
+    chunk: Chunk,
+    gate: ChannelGate,
+    preparer: Int32,
+    warp: Int32,
+    weigh_rows: Constexpr[bool],
+) -> Fragment:
+    """Writes all of the stage but the solution, and returns the warp's 16 rows of the Gram matrix.
+
+    Unweighed, they are times rest / shift. Weighed, k's rows are L = diag(beta rest^2) gram, and q's the scores.
+    """
     spec, recurrence = context.rule.spec, context.recurrence
     warpgroup = NamedBarrier(1 + preparer, WARPGROUP)
     if chunk.live_rows < CHUNK:
@@ -117,13 +108,14 @@ def form_gram(
 
     # Beta comes from global memory, so it is used as late as the barriers allow.
     weight = select(has_keys, activate_beta(raw_beta, recurrence) * rest, unshift * ANCHOR)
-    store_column_scale(stage.solution_scales, row, weight * STATE_SHIFT)
-    gram = [Float32(0)] * (CHUNK // 2)
-    if steep:
-        gram = steep_gram(decays, spare_tile(context.ring, preparer))
-    else:
-        gram = gentle_gram(decays)
-    return Gram(gram, rest, weight)
+    if has_keys:
+        store_column_scale(stage.solution_scales, row, weight * STATE_SHIFT)
+    # Parked, because the tiles need every register.
+    both_rows = stage.gram_scales + 8 * (OCTET * warp + (lane_index() >> 2))
+    store(both_rows + 4 * (lane_index() & 1), rest * (weight if const_expr(weigh_rows) else 1 / STATE_SHIFT))
+    gram = write_tiles_and_gram(decays, steep, spare_tile(context.ring, preparer))
+    factors = load_vector(Float32, both_rows, 2)
+    return [value * factors[index // 2 % 2] for index, value in enumerate(gram)]
 
 
 @cute.jit

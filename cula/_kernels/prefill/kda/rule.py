@@ -14,9 +14,9 @@ from cula._kernels.prefill.kda.prescan import list_sweeps
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, lay_out_ring
 from cula._plan.spec import SHARED_BYTES, Mma, PrefillSpec
 
-# Measured on an H200, but for a pre-scan in one sweep, which is taken to cost what a crowded chunk does.
-_TWO_SWEEPS = Costs(alone=1850, crowded=2050, prescan=3100, merge_step=1300, split_setup=14000)
-_ONE_SWEEP = dataclasses.replace(_TWO_SWEEPS, prescan=2050)
+# Measured on an H200.
+_TWO_SWEEPS = Costs(alone=1780, crowded=2000, prescan=3100, merge_step=1050, split_setup=16000)
+_ONE_SWEEP = dataclasses.replace(_TWO_SWEEPS, prescan=2150)
 
 
 def kda_rule(spec: PrefillSpec) -> Rule:

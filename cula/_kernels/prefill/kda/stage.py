@@ -38,7 +38,8 @@ _NOTES, _NOTES_BYTES = place(
     decay=4 * HEAD_SIZE,
     row_scales=4 * 2 * CHUNK,
     row_powers=2 * 2 * CHUNK,
-    solution_scales=4 * 2 * CHUNK,
+    solution_scales=4 * CHUNK,
+    gram_scales=4 * 2 * CHUNK,
 )
 
 
@@ -50,6 +51,11 @@ class KdaStage(Stage):
     @property
     def final_k(self) -> Tile:
         return self.undone_k.from_row(CHUNK)
+
+    @property
+    def final_k_rest(self) -> Tile:
+        """A second term, for which only a rule that reads no queries has room."""
+        return self.q
 
     @property
     def solution(self) -> Tile:
@@ -75,8 +81,13 @@ class KdaStage(Stage):
 
     @property
     def solution_scales(self) -> Int32:
-        """For each column of T, and as many that q's rows write and nothing reads."""
+        """For each column of T."""
         return self.notes + _NOTES["solution_scales"]
+
+    @property
+    def gram_scales(self) -> Int32:
+        """For each row of the Gram matrix, beside the other row that its lanes hold."""
+        return self.notes + _NOTES["gram_scales"]
 
 
 def lay_out_ring(stages: int, steep: bool) -> RingLayout:
