@@ -28,7 +28,7 @@ from cula._blocks.tables import (
     write_entry,
 )
 from cula._device.memory import store
-from cula._device.ptx import divide, divide_up, maximum, minimum, select
+from cula._device.ptx import WARP, divide, divide_up, maximum, minimum, select
 from cula._device.team import Team
 from cula._plan.arguments import Batch, Schedule
 from cula._plan.scratch import SHORTEST_SEGMENT, Scratch
@@ -117,7 +117,7 @@ def _fits(tally: _Tally, heads: Int32, schedule: Schedule) -> Boolean:
 def _choose_limit(
     team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Schedule, longest: Int32, work: Int64
 ) -> Int32:
-    """Returns the most chunks in a span. Each thread prices one way to divide the longest sequence."""
+    """Returns the most chunks in a span. Each group of lanes prices one way to divide the longest sequence."""
     each_chunk = Float32(batch.heads) * costs.crowded / schedule.ctas
     crowded = Float32(work) * each_chunk
     unsplit = maximum(Float32(longest) * costs.alone, crowded)
@@ -125,14 +125,19 @@ def _choose_limit(
     most_parts = minimum(divide(longest, SHORTEST_SEGMENT), schedule.ctas + 1)
     best = Int64(1)  # a saving, with its number of parts in the low bits
     if forced | (unsplit > crowded + costs.split_setup):
-        for parts in cutlass.range(2 + team.rank, most_parts + 1, team.size, unroll=1):
+        lanes = Int32(1)
+        while (lanes < minimum(batch.sequences, WARP)) & (2 * lanes * maximum(most_parts, 1) <= team.size):
+            lanes *= 2
+        for fewest_parts in cutlass.range(2, most_parts + 1, divide(Int32(team.size), lanes), unroll=1):
+            parts = minimum(fewest_parts + divide(team.rank, lanes), most_parts)
             limit = _limit_for(costs, longest, parts)
             change = _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
-            for index in cutlass.range(batch.sequences, unroll=1):
+            for index in cutlass.range(team.rank & (lanes - 1), batch.sequences, lanes, unroll=1):
                 length = find_sequence(batch, index).length
                 if forced | (_count_chunks(length) > limit):
                     tally = _tally(length, _divide_sequence(costs, schedule, _count_chunks(length), limit))
                     change = _add(change, tally._replace(work=tally.work - _tally(length).work))
+            change = _Tally(*team.sum_lanes(list(change), lanes))
             waves = divide_up((change.prescans + change.splits) * batch.heads, schedule.ctas)
             first_round = Float32(waves) * limit * costs.prescan
             main_round = maximum(Float32(limit) * costs.alone, Float32(work + change.work) * each_chunk)

@@ -5,11 +5,10 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, cute, range_conste
 from cula._blocks.sequences import Port
 from cula._blocks.tables import handoff_flag
 from cula._device.barriers import await_flag, raise_flag
-from cula._device.memory import load, load_vector, prefetch_range, store, store_vector
+from cula._device.memory import load, load_vector, store, store_vector
 from cula._device.mma import Fragment
 from cula._device.ptx import Pair, fragment_offsets, lane_index, pack, select, shuffle_across, unpack
 from cula._plan.arguments import StateKind
-from cula._plan.scratch import MATRIX_BYTES
 from cula._plan.spec import HEAD_SIZE
 
 STATE_WARPS = HEAD_SIZE // 16
@@ -109,10 +108,3 @@ def store_state(port: Port, warp: Int32, state: Fragment) -> None:
         write_scratch(port.address, warp, state)
     if port.kind == StateKind.HANDOFF.value:
         raise_flag(handoff_flag(port.address))
-
-
-@cute.jit
-def prefetch_state(port: Port) -> None:
-    """Call it from a whole warp, some chunks before the state is loaded."""
-    if (port.kind < StateKind.SCRATCH.value) & (lane_index() == 0):
-        prefetch_range(port.address, MATRIX_BYTES >> (port.kind & 1))

@@ -42,14 +42,14 @@ class Barrier:
 
 @dataclass(frozen=True)
 class NamedBarrier:
-    index: Int32
+    index: Int32 | int
     threads: int
 
     def sync(self) -> None:
-        asm(f"bar.sync $0, {self.threads};", (), self.index)
+        asm(f"bar.sync $0, {self.threads};", (), Int32(self.index))
 
     def arrive(self) -> None:
-        asm(f"bar.arrive $0, {self.threads};", (), self.index)
+        asm(f"bar.arrive $0, {self.threads};", (), Int32(self.index))
 
     def sync_any(self, vote: Boolean) -> Boolean:
         """Also tells each thread whether any voted yes."""
@@ -59,7 +59,7 @@ class NamedBarrier:
             bar.red.or.pred vote, $1, {self.threads}, vote;
             selp.s32 $0, 1, 0, vote;
         }}"""
-        return asm(text, [Int32], self.index, Int32(vote))[0] != 0
+        return asm(text, [Int32], Int32(self.index), Int32(vote))[0] != 0
 
 
 def sync_warp() -> None:

@@ -17,7 +17,7 @@ TEAM_SHARED_BYTES = 8 * _WARPS
 
 @dataclass(frozen=True)
 class Team:
-    """All threads must make the same calls. Values are at least 0, and results are Int64."""
+    """All threads must make the same calls. `sum` and `max` take values of at least 0, and return Int64."""
 
     shared: Int32
     size = TEAM_THREADS
@@ -36,6 +36,15 @@ class Team:
 
     def max(self, value: Any) -> Int64:
         return self._scan(Int64(value), maximum)[1]
+
+    @cute.jit
+    def sum_lanes(self, values: list, lanes: Int32) -> list:
+        """Sums each value, of any sign, over every `lanes` neighbours: a power of two, and at most a warp."""
+        distance = Int32(1)
+        while distance < lanes:
+            values = [value + cute.arch.shuffle_sync_bfly(value, distance) for value in values]
+            distance *= 2
+        return values
 
     @cute.jit
     def _scan(self, value: Int64, combine: Constexpr[Callable[[Int64, Int64], Int64]]) -> tuple[Int64, Int64]:

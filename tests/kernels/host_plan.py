@@ -44,6 +44,9 @@ class OneThread:
     def sum(self, value):
         return Int64(0), Int64(value)
 
+    def sum_lanes(self, values, lanes):
+        return values
+
     def max(self, value):
         return Int64(value)
 

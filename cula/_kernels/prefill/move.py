@@ -10,7 +10,6 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr, cute
 
 from cula._blocks.sequences import element_index
-from cula._blocks.state_io import prefetch_state
 from cula._blocks.tables import Summary, find_scratch, read_entry
 from cula._blocks.walk import Cursor, Share, find_share, reach_chunk, skip_chunk, start_walk
 from cula._device.barriers import fence_async_proxy, sync_warp, take_ticket
@@ -99,7 +98,6 @@ def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
     if const_expr(context.maps.g is not None):
         if lane_index() < chunk.live_rows:
             prefetch_line(beta_address(context, chunk, lane_index()))
-    prefetch_state(run.source)
     sync_warp()
 
 

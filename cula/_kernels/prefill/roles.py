@@ -6,19 +6,22 @@ hold 64 rows of the [V, K] state in accumulators.
 
 from collections.abc import Callable
 
-from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
-from cula._blocks.state_io import STATE_REGISTERS, load_state, store_state, write_scratch
+from cula._blocks.state_io import STATE_REGISTERS, STATE_WARPS, load_state, store_state, write_scratch
 from cula._blocks.tables import find_scratch, map_address
 from cula._blocks.walk import END, Run
 from cula._device.barriers import NamedBarrier, fence_async_proxy
 from cula._device.mma import Fragment
-from cula._device.ptx import WARPGROUP, block_index, scale_all
+from cula._device.ptx import WARP, WARPGROUP, block_index, scale_all
 from cula._kernels.prefill.context import Context, Scan
 from cula._kernels.prefill.move import MOVING_WARP, open_walk, recycle_stage, walk_on, walking_warp
 from cula._kernels.prefill.ring import PREPARERS, Stage
 from cula._plan.arguments import StateKind
 from cula._plan.scratch import Scratch
+
+# The moving warp already orders the first chunk's record before its readers, but in a way that racecheck cannot follow.
+_FIRST_DESCRIBED = NamedBarrier(1 + 2 * PREPARERS, (1 + STATE_WARPS) * WARP)
 
 
 @cute.jit
@@ -45,6 +48,9 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
                 stage.prepared.arrive()
         if (warp == walking_warp(ring.stages)) & (more != 0):
             walk_on(context, stage, number)
+            if const_expr(not context.prescan):
+                if number == -ring.stages:
+                    _FIRST_DESCRIBED.arrive()
         if warp == MOVING_WARP:
             recycle_stage(context, stage, number, more)
         stage, number = ring.advance(stage, PREPARERS), number + PREPARERS
@@ -54,6 +60,7 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
 def run_recurrence(context: Constexpr[Context], warp: Int32) -> None:
     ring, rule = context.ring, context.rule
     state, stage = [Float32(0)] * STATE_REGISTERS, ring.stage(Int32(0))
+    _FIRST_DESCRIBED.sync()
     chunk = _await_load(stage)
     while cute.arch.make_warp_uniform(chunk.rows) != END:
         if chunk.source.kind != StateKind.NONE.value:

@@ -129,10 +129,12 @@ def _take_blocks(size: Int32, inside: Fragment, outside: Fragment) -> Fragment:
 
 def _write_rows(decays: Decays, rows: Tile, octet: int, weights: list[Float32]) -> list[Pair]:
     """Writes an octet of k and, 32 rows down, of q. Returns k before its weights."""
-    keys = decays.k(octet)
+    keys, has_queries = decays.k(octet), decays.context.has_queries
+    # ptxas moves no load above a store. A kernel for steep chunks lacks the registers to load q that early.
+    early = decays.q(octet) if has_queries and not decays.context.rule.spec.steep else None
     store_weighted_octet(rows, octet, keys, weights)
-    if decays.context.has_queries:
-        store_weighted_octet(rows.from_row(CHUNK), octet, decays.q(octet), weights)
+    if has_queries:
+        store_weighted_octet(rows.from_row(CHUNK), octet, early or decays.q(octet), weights)
     return keys
 
 

@@ -29,6 +29,7 @@ _CREWS = 2
 _TERM_BYTES = 16 * STRIP_THREADS
 MERGE_THREADS = _CREWS * STRIP_THREADS
 MERGE_SHARED_BYTES = _CREWS * 2 * _TERM_BYTES
+_HANDOVER = NamedBarrier(1, MERGE_THREADS)
 
 
 def _block_address(matrix: Int64, strip: Int32 | int, block: Int32 | int) -> Int64:
@@ -43,23 +44,19 @@ def write_transition(matrix: Int64, warp: Int32, rows: Fragment) -> None:
 
 @cute.jit
 def merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
-    """Loading a map takes longer than applying it, so crews of warps take the segments in turn."""
+    """Loading a map takes longer than applying it, so two crews of warps take the segments in turn."""
     crew, last = warp_index() >> 3, strip.split.segments - 2
-    following = select(crew == _CREWS - 1, 0, crew + 1)
+    following = crew ^ 1
     if crew == 0:
         _pass_on(strip.load(Int32(0)), following)
     for segment in cutlass.range(select(crew == 0, _CREWS, crew), last + 1, _CREWS, unroll=1):
         offset, transition = _load_map(strip, segment)
-        _turn_of(crew).sync()
+        _HANDOVER.sync()
         state = _multiply_add(_terms_for(crew), transition, offset)
         if segment < last:
             _pass_on(state, following)
         strip.store(segment, state)
     cute.arch.sync_threads()
-
-
-def _turn_of(crew: Int32) -> NamedBarrier:
-    return NamedBarrier(1 + crew, 2 * STRIP_THREADS)
 
 
 def _terms_for(crew: Int32) -> Int32:
@@ -69,7 +66,7 @@ def _terms_for(crew: Int32) -> Int32:
 def _pass_on(state: Fragment, crew: Int32) -> None:
     for index, term in enumerate(pack_two_terms(state)):
         store_vector(_terms_for(crew) + index * _TERM_BYTES + 16 * (thread_index() & (STRIP_THREADS - 1)), term)
-    _turn_of(crew).arrive()
+    _HANDOVER.sync()
 
 
 def _load_map(strip: Strip, segment: Int32) -> tuple[Fragment, list[list[Pair]]]:
