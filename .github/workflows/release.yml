@@ -17,7 +17,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: scripts/release/check-tag "$GITHUB_REF_NAME" > notes.md
       - run: scripts/release/build
       - uses: actions/upload-artifact@v4
