@@ -126,7 +126,7 @@ def test_a_tensor_subclass_goes_through_the_op_once(device, mode):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"] if hasattr(torch.jit, "trace") else ["make_fx"])
 def test_other_tracers_see_the_call(device, launches, tracer):
     step, tensors = make_step("plain", device)
     graph = make_fx(step)(tensors) if tracer == "make_fx" else torch.jit.trace(step, (tensors,), check_trace=False)
