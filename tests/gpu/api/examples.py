@@ -4,7 +4,8 @@ from pathlib import Path
 import torch
 
 USAGE = Path(__file__).parents[3] / "USAGE.md"
-EXAMPLES = dict(re.findall(r"^### ([^\n]+)\n[^#]*?^```python\n(.*?)^```", USAGE.read_text(), re.MULTILINE | re.DOTALL))
+_EXAMPLE = r"^### ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```"
+EXAMPLES = dict(re.findall(_EXAMPLE, USAGE.read_text(), re.MULTILINE | re.DOTALL))
 
 
 def run_example(title, device="cuda"):
