@@ -125,9 +125,7 @@ def _choose_limit(
     most_parts = minimum(divide(longest, SHORTEST_SEGMENT), schedule.ctas + 1)
     best = Int64(1)  # a saving, with its number of parts in the low bits
     if forced | (unsplit > crowded + costs.split_setup):
-        lanes = Int32(1)
-        while (lanes < minimum(batch.sequences, WARP)) & (2 * lanes * maximum(most_parts, 1) <= team.size):
-            lanes *= 2
+        lanes = _count_lanes(team, batch.sequences, most_parts)
         for fewest_parts in cutlass.range(2, most_parts + 1, divide(Int32(team.size), lanes), unroll=1):
             parts = minimum(fewest_parts + divide(team.rank, lanes), most_parts)
             limit = _limit_for(costs, longest, parts)
@@ -147,6 +145,15 @@ def _choose_limit(
                 best = maximum(best, (Int64(saving) << 10) + parts)
     chosen = Int32(team.max(best) & 1023)
     return select(chosen > 1, _limit_for(costs, longest, chosen), longest)
+
+
+@cute.jit
+def _count_lanes(team: Team, sequences: Int32, ways: Int32) -> Int32:
+    """How many lanes share the sequences for one price: as many as still leave every way a group of its own."""
+    lanes = Int32(1)
+    while (lanes < minimum(sequences, WARP)) & (2 * lanes * maximum(ways, 1) <= team.size):
+        lanes *= 2
+    return lanes
 
 
 def _limit_for(costs: Costs, chunks: Int32, segments: Int32) -> Int32:

@@ -12,11 +12,10 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cula._blocks.gate import fixed_log_decay
 from cula._blocks.inverse import keep_lower
 from cula._blocks.planner import Costs
-from cula._device.barriers import NamedBarrier, fence_async_proxy
+from cula._device.barriers import fence_async_proxy
 from cula._device.memory import load, load_float, store
 from cula._device.mma import Fragment, Operand
 from cula._device.ptx import (
-    WARPGROUP,
     Pair,
     exp2,
     fma,
@@ -33,6 +32,7 @@ from cula._device.tiles import Tile, load_transposed_fragment, store_fragment, s
 from cula._device.vectors import load_column_scales, scale_columns, store_column_scale
 from cula._kernels.prefill.blank import blank_rows
 from cula._kernels.prefill.context import Context, Rule
+from cula._kernels.prefill.meetings import whole_preparer
 from cula._kernels.prefill.merge import STRIP_THREADS, Strip
 from cula._kernels.prefill.ring import (
     COMMON_NOTES_BYTES,
@@ -105,7 +105,7 @@ def _prepare(
     if chunk.live_rows < CHUNK:
         blank_rows(stage, chunk.live_rows, warp)
         fence_async_proxy()
-    NamedBarrier(1 + preparer, WARPGROUP).sync()
+    whole_preparer(preparer).sync()
     # Without tokens, not even a decay of NaN may show.
     log_decay = select(chunk.live_rows > 0, log_decay, 0.0)
     if warp == 0:

@@ -8,20 +8,18 @@ from collections.abc import Callable
 
 from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
-from cula._blocks.state_io import STATE_REGISTERS, STATE_WARPS, load_state, store_state, write_scratch
+from cula._blocks.state_io import STATE_REGISTERS, load_state, store_state, write_scratch
 from cula._blocks.tables import find_scratch, map_address
 from cula._blocks.walk import END, Run
-from cula._device.barriers import NamedBarrier, fence_async_proxy
+from cula._device.barriers import fence_async_proxy
 from cula._device.mma import Fragment
-from cula._device.ptx import WARP, WARPGROUP, block_index, scale_all
+from cula._device.ptx import block_index, scale_all
 from cula._kernels.prefill.context import Context, Scan
+from cula._kernels.prefill.meetings import FIRST_DESCRIBED, whole_preparer
 from cula._kernels.prefill.move import MOVING_WARP, open_walk, recycle_stage, walk_on, walking_warp
 from cula._kernels.prefill.ring import PREPARERS, Stage
 from cula._plan.arguments import StateKind
 from cula._plan.scratch import Scratch
-
-# The moving warp already orders the first chunk's record before its readers, but in a way that racecheck cannot follow.
-_FIRST_DESCRIBED = NamedBarrier(1 + 2 * PREPARERS, (1 + STATE_WARPS) * WARP)
 
 
 @cute.jit
@@ -35,7 +33,7 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
     head, kept = Int32(0), rule.load_head(context.recurrence, Int32(0))
     while more != 0:
         if number < 0:
-            NamedBarrier(1 + preparer, WARPGROUP).sync()
+            whole_preparer(preparer).sync()
         else:
             stage.loaded.wait(stage.parity)
             chunk = stage.read_chunk()
@@ -50,7 +48,7 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
             walk_on(context, stage, number)
             if const_expr(not context.prescan):
                 if number == -ring.stages:
-                    _FIRST_DESCRIBED.arrive()
+                    FIRST_DESCRIBED.arrive()
         if warp == MOVING_WARP:
             recycle_stage(context, stage, number, more)
         stage, number = ring.advance(stage, PREPARERS), number + PREPARERS
@@ -60,7 +58,7 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
 def run_recurrence(context: Constexpr[Context], warp: Int32) -> None:
     ring, rule = context.ring, context.rule
     state, stage = [Float32(0)] * STATE_REGISTERS, ring.stage(Int32(0))
-    _FIRST_DESCRIBED.sync()
+    FIRST_DESCRIBED.sync()
     chunk = _await_load(stage)
     while cute.arch.make_warp_uniform(chunk.rows) != END:
         if chunk.source.kind != StateKind.NONE.value:

@@ -18,8 +18,6 @@ from cula._device.barriers import NamedBarrier, sync_warp
 from cula._device.memory import load_float, load_vector, store, store_vector
 from cula._device.mma import Fragment
 from cula._device.ptx import (
-    WARP,
-    WARPGROUP,
     exp2,
     fmin,
     lane_index,
@@ -44,8 +42,9 @@ from cula._kernels.prefill.kda.stage import (
     KdaStage,
     spare_tile,
 )
+from cula._kernels.prefill.meetings import inverting_warps, whole_preparer
 from cula._kernels.prefill.move import beta_address
-from cula._kernels.prefill.ring import PREPARERS, Chunk
+from cula._kernels.prefill.ring import Chunk
 from cula._plan.arguments import Numbers, Recurrence
 from cula._plan.spec import CHUNK, Gate, PrefillSpec
 
@@ -83,7 +82,7 @@ def form_gram(
     Unweighed, they are times rest / shift. Weighed, k's rows are L = diag(beta rest^2) gram, and q's the scores.
     """
     spec, recurrence = context.rule.spec, context.recurrence
-    warpgroup = NamedBarrier(1 + preparer, WARPGROUP)
+    warpgroup = whole_preparer(preparer)
     if chunk.live_rows < CHUNK:
         # Each warp blanks what it reads before the warpgroup next meets.
         _blank_gates(spec, stage, chunk.live_rows)
@@ -146,7 +145,7 @@ def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32])
 
 
 def invert_chunk(stage: KdaStage, lower: Fragment, preparer: Int32, warp: Int32) -> Fragment:
-    both_warps = NamedBarrier(1 + PREPARERS + preparer, 2 * WARP)
+    both_warps = inverting_warps(preparer)
     return invert(lower, warp == 1, stage.solution.block(0, EXCHANGE_COLUMN), both_warps)
 
 
