@@ -24,12 +24,12 @@ def own_row() -> Int32:
 
 def sum_squares(tile: Tile, first_row: Any) -> Float32:
     """Takes 16 rows' sums of squares from the diagonal of their Gram matrix: tensor cores need no conversions."""
-    upper = lower = None
-    for column in range(0, HEAD_SIZE, 16):
-        rows = load_blocks(tile.block(first_row, column))
+    lane, upper, lower = lane_index(), None, None
+    # Any order of columns will do. In `Tile.block`'s, the addresses would be kept for later stores, and spill.
+    for unit in (8 * slab + step for slab in range(HEAD_SIZE // 64) for step in range(4)):
+        rows = load_blocks(tile.from_row(first_row).unit(lane & 15, unit + 4 * (lane >> 4)))
         upper, lower = warp_mma(rows, rows[0::2], upper), warp_mma(rows, rows[1::2], lower)
     assert upper and lower
-    lane = lane_index()
     odd_row, holder = (lane & 4) != 0, (lane & 28) + (lane >> 3)
     upper_sum, lower_sum = (shuffle(select(odd_row, two[1], two[0]), holder) for two in (upper[:2], lower[2:]))
     return select((lane & 1) != 0, lower_sum, upper_sum)

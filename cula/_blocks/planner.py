@@ -16,6 +16,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from cula._blocks.sequences import find_sequence
 from cula._blocks.tables import (
     FROM_INITIAL,
+    STRIPS,
     Cut,
     Span,
     Split,
@@ -251,7 +252,9 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
                 store(handoff_flag(handoff_address(scratch, rank)), Int32(0))
             write_entry(scratch.cuts, rank, cut)
     if team.rank == 0:
-        write_entry(scratch.summary, 0, Summary(0, total.spans, total.prescans, total.splits, Int32(levelled)))
+        prescans, leads = total.prescans * batch.heads, total.splits * batch.heads
+        mergers = select(prescans > 0, minimum(leads * STRIPS, schedule.ctas), 0)
+        write_entry(scratch.summary, 0, Summary(0, 0, prescans, leads, mergers, jobs, Int32(levelled)))
 
 
 def _sum_tallies(team: Team, own: _Tally) -> tuple[_Tally, _Tally]:

@@ -3,7 +3,7 @@
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from cula._blocks.sequences import Port
-from cula._blocks.tables import handoff_flag
+from cula._blocks.tables import STRIPS, handoff_flag
 from cula._device.barriers import await_flag, raise_flag
 from cula._device.memory import load, load_vector, store, store_vector
 from cula._device.mma import Fragment
@@ -11,7 +11,7 @@ from cula._device.ptx import Pair, fragment_offsets, lane_index, pack, select, s
 from cula._plan.arguments import StateKind
 from cula._plan.spec import HEAD_SIZE
 
-STATE_WARPS = HEAD_SIZE // 16
+STATE_WARPS = STRIPS
 STATE_REGISTERS = HEAD_SIZE // 2
 
 _OFFSETS = fragment_offsets(HEAD_SIZE)

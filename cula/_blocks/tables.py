@@ -1,4 +1,4 @@
-"""The plan, as the planner writes it and the other kernels read it.
+"""The plan, as the planner writes it and the chunk kernel reads it.
 
 A span is a stretch of one sequence, and a job is one head of a span: job = span * heads + head.
 A pass is a span of the first round. Each of its jobs leaves a 128 x 128 matrix, in the slot of the job's own number.
@@ -12,18 +12,27 @@ from cula._device.memory import load_record, record_bytes, store_record
 from cula._device.ptx import select
 from cula._plan.arguments import Batch, Schedule, Wide
 from cula._plan.scratch import HANDOFF_BYTES, MATRIX_BYTES, RECORD_BYTES, Scratch, lay_out
+from cula._plan.spec import HEAD_SIZE
 
 Entry = TypeVar("Entry", bound=tuple)
+
+STRIPS = HEAD_SIZE // 16  # of a matrix's rows: a warp holds one, and a merger chains one at a time
 
 FROM_INITIAL = -1  # Any other `source` of a span is the pass that leaves its starting state.
 
 
 class Summary(NamedTuple):
+    """Two counters that the chunk kernel's CTAs share, and how many CTAs each duty needs."""
+
     next_ticket: int
-    spans: int
+    finished: int
+    """The warps that have stored their rows of a pass's matrix, and then also the mergers that are done."""
     prescans: int
-    splits: int
+    leads: int
     """The passes are the pre-scans, and then the first segment of each split."""
+    mergers: int
+    jobs: int
+    """Of the main round."""
     levelled: int
     """Whether CTAs take their work from the cuts. Otherwise each takes one job."""
 
@@ -72,6 +81,10 @@ def read_entry(entry_type: type[Entry], table: int, index: int = 0) -> Entry:
 def write_entry(table: int, index: int, entry: tuple) -> None:
     assert record_bytes(type(entry)) <= RECORD_BYTES
     store_record(table + Int64(index) * RECORD_BYTES, entry)
+
+
+def finished_counter(scratch: Scratch) -> Int64:
+    return scratch.summary + 4 * Summary._fields.index("finished")
 
 
 def map_address(scratch: Scratch, slot: Int32) -> Int64:

@@ -10,17 +10,9 @@ from typing import NamedTuple
 
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
+from cula._blocks.duties import Duty, Share
 from cula._blocks.sequences import Port, find_sequence, initial_port, make_port, select_port, state_port
-from cula._blocks.tables import (
-    FROM_INITIAL,
-    Cut,
-    Span,
-    Summary,
-    find_scratch,
-    handoff_address,
-    map_address,
-    read_entry,
-)
+from cula._blocks.tables import FROM_INITIAL, Span, find_scratch, handoff_address, map_address, read_entry
 from cula._device.memory import load_integer
 from cula._device.ptx import divide, maximum, minimum, select
 from cula._plan.arguments import Batch, Schedule, StateKind
@@ -44,13 +36,6 @@ class Run(NamedTuple):
     """Whether the tokens count as zeros."""
 
 
-class Share(NamedTuple):
-    rank: int
-    first_round: int
-    first: Cut
-    last: Cut
-
-
 class Cursor(NamedTuple):
     rest: Run
     position: int
@@ -60,22 +45,14 @@ class Cursor(NamedTuple):
     """The next one to look at, or in a pre-scan the next sweep. 0 if the job ends with `rest`."""
 
 
-@cute.jit
-def find_share(batch: Batch, schedule: Schedule, rank: Int32, first_round: Int32) -> Share:
-    spans, levelled = batch.sequences, Int32(0)
-    scratch = find_scratch(batch, schedule)
-    if schedule.scratch != 0:
-        summary = read_entry(Summary, scratch.summary)
-        spans = select(first_round != 0, summary.prescans + summary.splits, summary.spans)
-        levelled = select(first_round != 0, 0, summary.levelled)
-    first, last = Cut(rank, Int32(0)), Cut(minimum(rank + 1, spans * batch.heads), Int32(0))
-    if levelled != 0:
-        first, last = read_entry(Cut, scratch.cuts, rank), read_entry(Cut, scratch.cuts, rank + 1)
-    return Share(rank, first_round, first, last)
-
-
 def start_walk(share: Share) -> Cursor:
     return _without_run(_SPENT, share.last.job + Int32(share.last.chunk > 0))
+
+
+def first_head(share: Share, heads: Int32) -> Int32:
+    """That of the first chunk, if there is one, and some head if not."""
+    job = maximum(start_walk(share).job - 1, 0)
+    return job - divide(job, heads) * heads
 
 
 def _without_run(rows: int, job: Int32) -> Cursor:
@@ -125,7 +102,7 @@ def _open_run(
         head = job - number * batch.heads
         span = Span(Int64(0), number, zero, batch.tokens, Int32(FROM_INITIAL))
         if schedule.scratch != 0:
-            span = read_entry(Span, select(share.first_round != 0, scratch.passes, scratch.spans), number)
+            span = read_entry(Span, select(share.duty == Duty.MAIN.value, scratch.spans, scratch.passes), number)
         sequence = find_sequence(batch, span.sequence)
         begin, end = span.begin, minimum(span.end, sequence.length)
 
@@ -137,7 +114,7 @@ def _open_run(
             if span.source == FROM_INITIAL:
                 source = initial_port(batch, span.sequence, sequence, head)
             sink = select_port(end == sequence.length, state_port(batch.final, sequence.slot, head), nothing)
-            sink = select_port(share.first_round != 0, _map_port(scratch, job), sink)
+            sink = select_port(share.duty == Duty.LEAD.value, _map_port(scratch, job), sink)
             if (job == share.first.job) & (share.first.chunk > 0):
                 begin = span.begin + share.first.chunk * CHUNK
                 source = Port(handoff_address(scratch, share.rank), Int32(StateKind.HANDOFF.value))

@@ -76,15 +76,15 @@ def raise_flag(address: Int64) -> None:
     asm(_from_one_lane("red.release.gpu.global.add.s32 [$0], 1;"), (), address)
 
 
-def await_flag(address: Int64, warps: int) -> None:
-    text = f"""{{
+def await_flag(address: Int64, warps: Int32 | int) -> None:
+    text = """{
         .reg .pred done;
         .reg .s32 count;
         WAIT: ld.acquire.gpu.global.s32 count, [$0];
-        setp.eq.s32 done, count, {warps};
+        setp.ge.s32 done, count, $1;
         @!done bra WAIT;
-    }}"""
-    asm(text, (), address)
+    }"""
+    asm(text, (), address, Int32(warps))
 
 
 def take_ticket(address: Int64) -> Int32:

@@ -10,7 +10,7 @@ HANDOFF_BYTES = MATRIX_BYTES + 128  # a state, then its flag
 RECORD_BYTES = 32  # of every table's entries
 
 SHORTEST_SEGMENT = 4  # in chunks
-_SHORTEST_WORTH_SPLITTING = 24 * CHUNK  # below this, the three extra kernels cost more than any split saves
+_SHORTEST_WORTH_SPLITTING = 24 * CHUNK  # below this, a plan, a second round and a merge cost more than any split saves
 
 
 class Scratch(NamedTuple):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from cutlass import Constexpr, Int32, Int64, cute
 
+from cula._blocks.duties import Duty, Share, find_share, read_summary
 from cula._blocks.planner import Costs, make_plan
-from cula._blocks.tables import Summary
-from cula._blocks.walk import END, Run, find_share, peek_chunk, reach_chunk, skip_chunk, start_walk
-from cula._device.memory import record_bytes, store_record, zero_record
+from cula._blocks.state_io import STATE_WARPS
+from cula._blocks.walk import END, Run, peek_chunk, reach_chunk, skip_chunk, start_walk
+from cula._device.memory import load_record, record_bytes, store_record, zero_record
 from cula._kernels.prefill.kda.rule import kda_rule
 from cula._kernels.prefill.lightning import lightning_rule
 from cula._plan.arguments import Batch, Checkpoints, Numbers, Schedule, StateKind, States
@@ -57,10 +58,13 @@ def _plan(costs: Constexpr[Costs], batch: Batch, schedule: Schedule):
 
 
 @cute.jit
-def _walk(
-    sweeps: Constexpr[int], batch: Batch, schedule: Schedule, rank: Int32, first_round: Int32, log: Int64, room: Int32
-):
-    share = find_share(batch, schedule, rank, first_round)
+def _find_share(batch: Batch, schedule: Schedule, ticket: Int32, share_address: Int64):
+    store_record(share_address, find_share(batch, schedule, read_summary(batch, schedule), ticket))
+
+
+@cute.jit
+def _walk(sweeps: Constexpr[int], batch: Batch, schedule: Schedule, share_address: Int64, log: Int64, room: Int32):
+    share = load_record(Share, share_address)
     cursor = reach_chunk(batch, schedule, share, start_walk(share), sweeps)
     store_record(log, peek_chunk(cursor))
     while (cursor.rest.rows != END) & (room > 1):
@@ -70,16 +74,16 @@ def _walk(
 
 
 @functools.cache
-def _build(function, constant, *scalar_types):
+def _build(function, constants, *scalar_types):
     records = [zero_record(kind) for kind in (Batch, Schedule)]
     scalars = [kind(0) for kind in scalar_types]
-    return cute.compile(function, constant, *records, *scalars, options="--enable-tvm-ffi --gpu-arch sm_90a")
+    return cute.compile(function, *constants, *records, *scalars, options="--enable-tvm-ffi --gpu-arch sm_90a")
 
 
 def _compile(rule):
     assert record_bytes(Run) <= _RUN.itemsize
-    walks = [_build(_walk, sweeps, Int32, Int32, Int64, Int32) for sweeps in (len(rule.sweeps), 0)]
-    return _build(_plan, rule.costs), *walks
+    walks = [_build(_walk, (sweeps,), Int64, Int64, Int32) for sweeps in (len(rule.sweeps), 0)]
+    return _build(_plan, (rule.costs,)), _build(_find_share, (), Int32, Int64), *walks
 
 
 class Walks(NamedTuple):
@@ -94,7 +98,7 @@ class Walks(NamedTuple):
 def plan_and_walk(
     offsets, heads, *, ctas=132, split=None, tokens=None, in_place=False, slots=None, checkpoints=None, rule=KDA
 ):
-    plan, walk_prescan, walk_main = _compile(rule)
+    plan, find, walk_prescan, walk_main = _compile(rule)
     offsets = np.array(offsets, np.int64)
     tokens = int(offsets[-1]) if tokens is None else tokens
     sequences = len(offsets) - 1
@@ -120,22 +124,25 @@ def plan_and_walk(
         plan(batch, schedule)
     assert (memory[size:] == 0xAB).all() or not size, "the plan overran its scratch"
 
-    log = np.empty(1 << 17, _RUN)
+    log, share = np.empty(1 << 17, _RUN), np.empty(record_bytes(Share) // 4, np.int32)
 
-    def chunks_of(walk, rank, first_round):
-        walk(batch, schedule, rank, first_round, log.ctypes.data, len(log))
+    def chunks_of(walk):
+        walk(batch, schedule, share.ctypes.data, log.ctypes.data, len(log))
         end = next(start + hit[0] for start in range(0, len(log), 512) if len(hit := _ends(log[start : start + 512])))
         return log[:end].copy()
 
-    summary = memory[scratch.summary - scratch.handoffs :]
-    prescans = Summary(*summary.view(np.int32)[: len(Summary._fields)]).prescans * heads if size else 0
-    assert prescans <= min(ctas, map_capacity), "each needs a CTA, and a handoff's room for its F"
-    return Walks(
-        [chunks_of(walk_prescan, rank, 1) for rank in range(prescans)],
-        [chunks_of(walk_main, rank, 1) for rank in range(prescans, map_capacity)],
-        [chunks_of(walk_main, rank, 0) for rank in range(ctas)],
-        scratch,
-    )
+    walks, finished = {duty: [] for duty in Duty}, 0
+    while sum(map(len, walks.values())) - len(walks[Duty.MERGE]) < map_capacity + ctas:
+        find(batch, schedule, sum(map(len, walks.values())), share.ctypes.data)
+        duty, _, awaited, *_ = share.tolist()
+        assert awaited <= finished, "a CTA may wait only for lower tickets"
+        assert awaited == finished or duty != Duty.MAIN, "the main round waits for every pass and merger"
+        finished += {Duty.PRESCAN: STATE_WARPS, Duty.LEAD: STATE_WARPS, Duty.MERGE: 1}.get(duty, 0)
+        walk = {Duty.PRESCAN: walk_prescan, Duty.LEAD: walk_main, Duty.MAIN: walk_main}.get(duty)
+        walks[duty].append(walk and chunks_of(walk))
+    assert len(walks[Duty.PRESCAN]) <= ctas, "each needs a handoff's room for its F"
+    assert len(walks[Duty.MAIN]) == ctas, "the grid must reach the last ticket"
+    return Walks(walks[Duty.PRESCAN], walks[Duty.LEAD], walks[Duty.MAIN], scratch)
 
 
 def _ends(chunks):

@@ -6,49 +6,71 @@ import re
 import pytest
 from torch.utils._pytree import tree_leaves
 
+from cula._blocks.tables import FROM_INITIAL, Span, Split, Summary
 from cula._device.memory import make_record
 from cula._plan.arguments import PREFILL_ADDRESSES, Batch, Operands, Recurrence, Schedule
 from cula._plan.backward import BACKWARD_ADDRESSES, GROUP, BackwardLayouts
+from cula._plan.scratch import lay_out
 from cula._plan.spec import CHUNK
 from tests.kernels.compiled import SPECS, for_each_backward_spec, for_each_prefill_spec, inspect
 from tests.kernels.contracts import ContractError, check_pipeline
 from tests.kernels.contracts.barriers import Arrive, Copy, Expect, Init, Meet, Wait, check_events
 
 LOAD = r"cp\.async\.bulk\.tensor\S*complete_tx"
+SCRATCH = lay_out(1 << 20, sequences=1, ctas=1, map_capacity=3)
+
+# The plans that give CTA 0 each duty. A merger goes on to the main round.
+SUMMARIES = {
+    "main": Summary(0, 0, prescans=0, leads=0, mergers=0, jobs=1, levelled=0),
+    "prescan": Summary(0, 0, prescans=2, leads=1, mergers=1, jobs=1, levelled=0),
+    "merge": Summary(3, 0, prescans=2, leads=1, mergers=1, jobs=1, levelled=0),
+}
 
 
 def one_sequence(tokens):
-    """The host arguments of a call with one head and no plan, which leaves all its chunks to CTA 0."""
-    kinds = (Operands, Batch, Recurrence, Schedule)
-    operands, batch, recurrence, schedule = (make_record(kind, lambda scalar: 0) for kind in kinds)
+    """The host arguments of a call with one head."""
+    operands, batch, recurrence = (make_record(kind, lambda scalar: 0) for kind in (Operands, Batch, Recurrence))
     batch = batch._replace(tokens=tokens, sequences=1, heads=1)
-    layouts = (operands, batch, recurrence._replace(heads_per_key=1), schedule._replace(ctas=1))
-    stream_and_addresses = [0] * (1 + PREFILL_ADDRESSES)
+    layouts = (operands, batch, recurrence._replace(heads_per_key=1), Schedule(0, 1, 3, 0))
+    stream_and_addresses = [0, SCRATCH.handoffs] + [0] * (PREFILL_ADDRESSES - 1)
     return tree_leaves(layouts) + stream_and_addresses
 
 
-def check_chunks(inspection, tokens, prescan=False, guess=False):
-    """Words of 1 make it the first round, of a plan with one pre-scan. Returns the barriers."""
+def write_plan(tokens, duty):
+    """The first pass and the first span are the whole sequence."""
+    span = (0, *Span(0, 0, 0, tokens, FROM_INITIAL))  # The first field of both is two words.
+    split = (0, *Split(0, 0, 4, 1, 0, 0, 2))
+    tables = {SCRATCH.summary: SUMMARIES[duty], SCRATCH.passes: span, SCRATCH.spans: span, SCRATCH.splits: split}
+    return {table + 4 * index: word % 2**32 for table, words in tables.items() for index, word in enumerate(words)}
+
+
+def check_chunks(inspection, tokens, duty="main", guess=False):
+    """Returns the barriers."""
     (launch,) = (launch for launch in inspection.launches if "chunk_kernel" in launch.entry)
-    return check_pipeline(inspection, launch, one_sequence(tokens), guess, word=int(prescan))
+    return check_pipeline(inspection, launch, one_sequence(tokens), guess, write_plan(tokens, duty))
 
 
-def count_stages(inspection, prescan=False):
+def count_stages(inspection, duty="main"):
     """The barriers that a sequence longer than any ring loads through."""
-    return sum(bool(barrier.loading_phases) for barrier in check_chunks(inspection, 16 * CHUNK, prescan).values())
+    return sum(bool(barrier.loading_phases) for barrier in check_chunks(inspection, 16 * CHUNK, duty).values())
 
 
-for_each_role = pytest.mark.parametrize("prescan", [False, True], ids=["main", "prescan"])
+for_each_pipeline = pytest.mark.parametrize("duty", ["main", "prescan"])
 
 
-@for_each_role
+@for_each_pipeline
 @for_each_prefill_spec
-def test_contracts_hold_for_every_chunk_count(spec, prescan):
+def test_contracts_hold_for_every_chunk_count(spec, duty):
     inspection = inspect(spec)
-    stages = count_stages(inspection, prescan)
+    stages = count_stages(inspection, duty)
     assert stages >= 2
     for chunks in range(2 * stages + 2):
-        check_chunks(inspection, max(chunks * CHUNK - chunks % 3, 0), prescan, guess=chunks % 2 == 1)
+        check_chunks(inspection, max(chunks * CHUNK - chunks % 3, 0), duty, guess=chunks % 2 == 1)
+
+
+@for_each_prefill_spec
+def test_contracts_hold_in_a_cta_that_merges_first(spec):
+    assert count_stages(inspect(spec), "merge") >= 2
 
 
 @pytest.mark.parametrize("kernel", ["sweep_kernel", "group_kernel"])
@@ -89,14 +111,14 @@ FAULTS = {
 }
 
 
-@for_each_role
+@for_each_pipeline
 @pytest.mark.parametrize(("pattern", "replacement", "complaint"), FAULTS.values(), ids=FAULTS)
-def test_a_planted_fault_is_found(pattern, replacement, complaint, prescan):
+def test_a_planted_fault_is_found(pattern, replacement, complaint, duty):
     sound = inspect(SPECS[0])
     ptx, planted = re.subn(pattern, replacement, sound.ptx, flags=re.DOTALL)
     assert planted
     with pytest.raises(ContractError, match=complaint):
-        count_stages(dataclasses.replace(sound, ptx=ptx), prescan)
+        count_stages(dataclasses.replace(sound, ptx=ptx), duty)
 
 
 def test_too_little_shared_memory_is_found():

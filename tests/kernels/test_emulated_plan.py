@@ -27,7 +27,7 @@ def count_prescans_in_emulator(offsets, heads, split, monkeypatch):
         patch.setattr(prefill, "allocate", lambda *layout: scratch.append(allocate(*layout)) or scratch[-1])
         cula.kda_prefill(x, x, x, x, x[..., 0], **gate, cu_seqlens=torch.tensor(offsets), use_intracard_cp=split)
     words = scratch[0][lay_out(0, len(offsets) - 1, SMS, SMS).summary :].view(torch.int32)
-    return words[Summary._fields.index("prescans")].item() * heads
+    return words[Summary._fields.index("prescans")].item()
 
 
 @pytest.mark.parametrize("split", ["auto", True])

@@ -20,7 +20,7 @@ from cula._device.ptx import Pair, block_index, divide, minimum, multiply_pairs,
 from cula._device.tiles import load_transposed_fragment, store_transposed_fragment
 from cula._device.vectors import load_column_scales, scale_columns
 from cula._kernels.backward.snapshots import state_address, state_gradient_address, store_state_gradient
-from cula._kernels.prefill.chunks import open_ring, run_roles
+from cula._kernels.prefill.chunks import open_ring, run_roles, take_duty
 from cula._kernels.prefill.context import Context, Rule, TensorMaps
 from cula._kernels.prefill.kda.advance import find_residuals, load_values, start_solving, start_update
 from cula._kernels.prefill.kda.prepare import form_gram, invert_chunk, write_inverse
@@ -50,8 +50,9 @@ def sweep_kernel(rule: Constexpr[Rule], along: Sweep, against: Sweep, recurrence
 def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence, jobs: Int32) -> None:
     ring = Ring(shared_start(alignment=1024), rule.layout)
     unplanned = zero_record(Schedule)._replace(ctas=jobs)
-    context = Context(rule, *sweep, recurrence, unplanned, Int32(0), ring)
+    context = Context(rule, *sweep, recurrence, unplanned, ring)
     open_ring(context)
+    take_duty(context)
     run_roles(context)
 
 

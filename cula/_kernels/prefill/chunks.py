@@ -2,27 +2,20 @@
 
 import dataclasses
 
-from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
+from cula._blocks.duties import Duty, take_share
 from cula._blocks.sequences import element_index, load_offset
 from cula._blocks.state_io import STATE_WARPS
-from cula._blocks.tables import Summary, find_scratch, read_entry
-from cula._device.barriers import fence_async_proxy
-from cula._device.memory import shared_start, store_vector
-from cula._device.ptx import (
-    WARP,
-    WARPGROUP,
-    block_index,
-    divide,
-    let_next_kernel_start,
-    maximum,
-    thread_index,
-    wait_for_previous_kernel,
-    warp_index,
-)
+from cula._blocks.tables import finished_counter
+from cula._blocks.walk import start_walk
+from cula._device.barriers import await_flag, fence_async_proxy, raise_flag
+from cula._device.memory import shared_start, store_record, store_vector
+from cula._device.ptx import WARP, WARPGROUP, divide, maximum, pin, thread_index, wait_for_previous_kernel, warp_index
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import prefetch_tensor_maps
 from cula._kernels.prefill.context import Context, Rule, TensorMaps
+from cula._kernels.prefill.merge import merge
 from cula._kernels.prefill.ring import PREPARERS, Ring
 from cula._kernels.prefill.roles import run_preparer, run_prescan, run_recurrence
 from cula._plan.arguments import Batch, Operands, Recurrence, Schedule, Tokens
@@ -42,36 +35,48 @@ def chunk_kernel(
     batch: Batch,
     recurrence: Recurrence,
     schedule: Schedule,
-    first_round: Int32,
 ) -> None:
     ring = Ring(shared_start(alignment=1024), rule.layout)
-    _start(Context(rule, maps, operands, batch, recurrence, schedule, first_round, ring))
+    _start(Context(rule, maps, operands, batch, recurrence, schedule, ring))
 
 
 @cute.jit
 def open_ring(context: Constexpr[Context]) -> None:
-    if thread_index() == 0:
+    """It is ready after `take_duty`."""
+    if thread_index() == WARP:
         _initialize_barriers(context.ring)
         prefetch_tensor_maps(context.maps)
+
+
+@cute.jit
+def take_duty(context: Constexpr[Context]) -> Int32:
+    ring = context.ring
+    if warp_index() == 0:
+        share = take_share(context.batch, context.schedule)
+        store_record(ring.share_address, share)
+        store_record(ring.cursor, start_walk(share))
     cute.arch.sync_threads()
+    return cute.arch.make_warp_uniform(ring.read_share().duty)
 
 
 @cute.jit
 def _start(context: Constexpr[Context]) -> None:
     open_ring(context)
-    if context.first_round != 0:
-        let_next_kernel_start()
     wait_for_previous_kernel()
-    prescans, has_work = Boolean(False), Boolean(True)
-    if context.first_round != 0:
-        # The grid allows for the most passes that a plan can have.
-        summary = read_entry(Summary, find_scratch(context.batch, context.schedule).summary)
-        prescans = block_index() < summary.prescans * context.batch.heads
-        has_work = block_index() < (summary.prescans + summary.splits) * context.batch.heads
-    if cute.arch.make_warp_uniform(Int32(prescans)) != 0:
+    duty = take_duty(_afresh(context))
+    if duty == Duty.PRESCAN.value:
         run_roles(dataclasses.replace(context, prescan=True))
-    elif cute.arch.make_warp_uniform(Int32(has_work)) != 0:
-        run_roles(context)
+    else:
+        while duty == Duty.MERGE.value:
+            merge(_afresh(context))
+            duty = take_duty(_afresh(context))
+        if duty != Duty.NONE.value:
+            run_roles(context)
+
+
+def _afresh(context: Context) -> Context:
+    """Keeps the compiler from working out the plan's addresses once, and holding them in the roles' registers."""
+    return dataclasses.replace(context, schedule=Schedule(*pin(context.schedule)))
 
 
 @cute.jit
@@ -82,13 +87,25 @@ def run_roles(context: Constexpr[Context]) -> None:
         cute.arch.setmaxregister_increase(_REGISTERS_OF_BOTH - preparer_registers)
         if const_expr(context.prescan):
             run_prescan(context, warp)
+            raise_flag(finished_counter(context.scratch))
         else:
-            if context.first_round == 0:
-                _zero_unused_rows(context.batch, context.operands.out, context.schedule.ctas)
+            _begin_round(context, warp)
             run_recurrence(context, warp)
+            if context.ring.read_share().duty == Duty.LEAD.value:
+                raise_flag(finished_counter(context.scratch))
     else:
         cute.arch.setmaxregister_decrease(preparer_registers)
         run_preparer(context, (warp - STATE_WARPS) >> 2, warp & 3)
+
+
+@cute.jit
+def _begin_round(context: Constexpr[Context], warp: Int32) -> None:
+    """Only the state's warps wait for the merge, so the ring fills meanwhile. They meet before they load a state."""
+    share = context.ring.read_share()
+    if share.duty == Duty.MAIN.value:
+        _zero_unused_rows(context.batch, context.operands.out, share.rank, context.schedule.ctas)
+        if (warp == 0) & (share.awaited > 0):
+            await_flag(finished_counter(context.scratch), share.awaited)
 
 
 def _initialize_barriers(ring: Ring) -> None:
@@ -102,12 +119,12 @@ def _initialize_barriers(ring: Ring) -> None:
 
 
 @cute.jit
-def _zero_unused_rows(batch: Batch, out: Tokens, ctas: Int32) -> None:
+def _zero_unused_rows(batch: Batch, out: Tokens, rank: Int32, ctas: Int32) -> None:
     """Rows before the first offset and after the last belong to no sequence. Sixteen threads clear one head's row."""
     if batch.offsets.address != 0:
         first = load_offset(batch, Int32(0))
         used = maximum(load_offset(batch, batch.sequences) - first, 0)
-        item = Int64(block_index() * (_STATE_THREADS // 16) + (thread_index() >> 4))
+        item = Int64(rank * (_STATE_THREADS // 16) + (thread_index() >> 4))
         while item < Int64(batch.tokens - used) * batch.heads:
             unused = divide(item, batch.heads)
             token = unused + Int32(unused >= first) * used

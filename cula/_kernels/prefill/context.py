@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Int32
-
 from cula._blocks.planner import Costs
+from cula._blocks.tables import find_scratch
 from cula._blocks.walk import Run, peek_chunk
 from cula._device.mma import BACKENDS, Backend, Fragment
 from cula._device.tma import TensorMap
 from cula._kernels.prefill.ring import Ring, RingLayout
 from cula._plan.arguments import Batch, Operands, Recurrence, Schedule
+from cula._plan.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Scan:
     """Finds one matrix of a segment's map, S_out = S_in F + B."""
 
     start: Callable[..., Fragment]
-    """(warp): its rows before the first token."""
+    """(context, warp): its rows before the first token."""
     extend: Callable[..., Fragment]
     """(context, stage, warp, rows): takes them through a chunk."""
     store: Callable[..., None]
-    """(scratch, warp, rows)"""
+    """(context, warp, rows)"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,12 +50,12 @@ class Rule:
     sweeps: tuple[tuple[Scan, ...], ...]
     """A pre-scan goes through its segment once for each, with those scans side by side."""
     prescan_preparer_registers: int
-    merge_threads: int
-    merge_shared_bytes: int
     merge_strip: Callable[..., None]
-    """(strip, recurrence): chains the segments' maps."""
+    """(strip, recurrence): chains the segments' maps. The whole CTA calls it, and may use the ring's tiles."""
     choose_chunk: Callable[..., Run] = lambda batch, cursor: peek_chunk(cursor)
     """(batch, cursor): the chunk to take at this step of the walk."""
+    load_notes: Callable[..., None] = lambda context, stage, chunk: None
+    """(context, stage, chunk): the moving warp loads what TMA cannot, into a stage that nothing else uses then."""
     reads_queries: bool = True
 
     def __repr__(self) -> str:
@@ -79,8 +79,6 @@ class Context:
     batch: Batch
     recurrence: Recurrence
     schedule: Schedule
-    first_round: Int32
-    """Whether this launch takes the passes of split jobs, and not the spans."""
     ring: Ring
     prescan: bool = False
     """The pre-scan is the same roles without q and without output."""
@@ -93,6 +91,10 @@ class Context:
     def sweeps(self) -> int:
         """0 outside a pre-scan."""
         return len(self.rule.sweeps) * self.prescan
+
+    @property
+    def scratch(self) -> Scratch:
+        return find_scratch(self.batch, self.schedule)
 
     @property
     def mma(self) -> Backend:

@@ -1,13 +1,12 @@
-"""The host function of prefill, which enqueues up to four kernels: plan, first round, merge and main round.
+"""The host function of prefill, which enqueues the plan kernel, if there is scratch for a plan, and the chunk kernel.
 
 Its records describe layouts, which the caller converts once and reuses, and the addresses come as plain arguments.
 """
 
 from typing import Any
 
-import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Constexpr, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from cula._blocks.planner import Costs, make_plan
@@ -19,7 +18,6 @@ from cula._kernels.prefill.chunks import CHUNK_THREADS, chunk_kernel
 from cula._kernels.prefill.context import Rule, TensorMaps
 from cula._kernels.prefill.kda.rule import kda_rule
 from cula._kernels.prefill.lightning import lightning_rule
-from cula._kernels.prefill.merge import merge_kernel
 from cula._plan.arguments import PREFILL_ADDRESSES, Batch, Operands, PrefillLayouts, Recurrence, Schedule
 from cula._plan.spec import LightningSpec, PrefillSpec
 
@@ -40,17 +38,10 @@ def plan_kernel(costs: Constexpr[Costs], batch: Batch, schedule: Schedule) -> No
 def _launch(rule: Constexpr[Rule], layouts: PrefillLayouts, stream: CUstream, *addresses: Int64) -> None:
     operands, batch, recurrence, schedule = _locate(layouts, *addresses)
     arguments = (rule, make_tensor_maps(rule, operands, batch, recurrence), operands, batch, recurrence, schedule)
-    splits = Int32(schedule.map_capacity > 0)
     if schedule.scratch != 0:
         enqueue(plan_kernel(rule.costs, batch, schedule), 1, TEAM_THREADS, TEAM_SHARED_BYTES, stream, early=False)
-    # A loop, so that both rounds are one kernel: the first then brings the second's code into the cache.
-    for done in cutlass.range(splits + 1, unroll=1):
-        first_round = splits - done
-        ctas = select(first_round != 0, schedule.map_capacity, schedule.ctas)
-        enqueue(chunk_kernel(*arguments, first_round), ctas, CHUNK_THREADS, rule.layout.size, stream)
-        if first_round != 0:
-            merge = merge_kernel(rule, batch, recurrence, schedule)
-            enqueue(merge, schedule.ctas, rule.merge_threads, rule.merge_shared_bytes, stream)
+    # The first round's CTAs, if the plan has that many, and then the main round's.
+    enqueue(chunk_kernel(*arguments), schedule.map_capacity + schedule.ctas, CHUNK_THREADS, rule.layout.size, stream)
 
 
 def at(record: Any, address: Int64) -> Any:

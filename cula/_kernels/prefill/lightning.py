@@ -26,6 +26,7 @@ from cula._device.ptx import (
     pack,
     scale_all,
     select,
+    thread_index,
     unpack,
 )
 from cula._device.tiles import Tile, load_transposed_fragment, store_fragment, store_transposed_fragment
@@ -87,8 +88,6 @@ def lightning_rule(spec: LightningSpec) -> Rule:
         advance=_advance,
         sweeps=((scan_offset(_extend_offset, 1.0),),),  # F is a power of λ.
         prescan_preparer_registers=_REGISTERS,
-        merge_threads=STRIP_THREADS,
-        merge_shared_bytes=0,
         merge_strip=_merge_strip,
     )
 
@@ -171,7 +170,8 @@ def _extend_offset(context: Context, stage: LightningStage, warp: Int32, state: 
 @cute.jit
 def _merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
     decay = _power(_load_head(recurrence, strip.head), strip.split.chunks * CHUNK)
-    state, last = strip.load(Int32(0)), strip.split.segments - 2
+    state = strip.load(Int32(0))
+    last = select(thread_index() < STRIP_THREADS, strip.split.segments - 2, 0)
     for first in cutlass.range(1, last + 1, _MERGED_AT_ONCE, unroll=1):
         offsets = [strip.load(minimum(first + step, last)) for step in range(_MERGED_AT_ONCE)]
         for step in cutlass.range_constexpr(_MERGED_AT_ONCE):

@@ -16,5 +16,6 @@ def inverting_warps(preparer: Int32) -> NamedBarrier:
     return NamedBarrier(1 + PREPARERS + preparer, 2 * WARP)
 
 
-# The moving warp already orders the first chunk's record before its readers, but in a way that racecheck cannot follow.
+# Holds the state's warps behind the one that waits for the merge, and behind the first chunk's record.
 FIRST_DESCRIBED = NamedBarrier(1 + 2 * PREPARERS, (1 + STATE_WARPS) * WARP)
+MERGE_HANDOVER = NamedBarrier(2 + 2 * PREPARERS, 2 * STATE_WARPS * WARP)

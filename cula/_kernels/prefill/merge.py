@@ -1,4 +1,4 @@
-"""The merge kernel: S <- S F + B through the segments of each split job, which gives every segment its true start.
+"""The merge: S <- S F + B through the segments of each split job, which gives every segment its true start.
 
 Rows of S are independent, so a CTA takes a strip of 16, and each of its warps 16 columns of that.
 """
@@ -8,22 +8,13 @@ from dataclasses import dataclass
 from cutlass import Constexpr, Int32, cute
 
 from cula._blocks.state_io import read_scratch, write_scratch
-from cula._blocks.tables import Split, Summary, find_scratch, map_address, read_entry, segment_pass
+from cula._blocks.tables import STRIPS, Split, Summary, finished_counter, map_address, read_entry, segment_pass
+from cula._device.barriers import await_flag, fence_async_proxy, raise_flag
 from cula._device.mma import Fragment
-from cula._device.ptx import (
-    WARP,
-    block_index,
-    divide,
-    let_next_kernel_start,
-    thread_index,
-    wait_for_previous_kernel,
-)
-from cula._kernels.prefill.context import Rule
-from cula._plan.arguments import Batch, Recurrence, Schedule
+from cula._device.ptx import WARP, divide, thread_index, warp_index
+from cula._kernels.prefill.context import Context
 from cula._plan.scratch import Scratch
-from cula._plan.spec import HEAD_SIZE
 
-STRIPS = HEAD_SIZE // 16
 STRIP_THREADS = STRIPS * WARP
 
 
@@ -52,17 +43,22 @@ class Strip:
         write_scratch(map_address(self.scratch, self.slot(segment)), self.index, state, 16 * own_block())
 
 
-@cute.kernel
-def merge_kernel(rule: Constexpr[Rule], batch: Batch, recurrence: Recurrence, schedule: Schedule) -> None:
-    let_next_kernel_start()
-    wait_for_previous_kernel()
-    scratch = find_scratch(batch, schedule)
-    strips = read_entry(Summary, scratch.summary).splits * batch.heads * STRIPS
-    for item in range(block_index(), strips, schedule.ctas):
+@cute.jit
+def merge(context: Constexpr[Context]) -> None:
+    """Call it from the whole CTA, before its ring is in use."""
+    scratch, heads, share = context.scratch, context.batch.heads, context.ring.read_share()
+    strips = read_entry(Summary, scratch.summary).leads * STRIPS
+    if warp_index() == 0:
+        await_flag(finished_counter(scratch), share.awaited)
+    cute.arch.sync_threads()
+    for item in range(share.rank, strips, context.schedule.ctas):
         job = divide(item, STRIPS)
-        number = divide(job, batch.heads)
+        number = divide(job, heads)
         split = read_entry(Split, scratch.splits, number)
         if split.segments > 2:
-            rule.merge_strip(
-                Strip(scratch, batch.heads, split, job - number * batch.heads, item & (STRIPS - 1)), recurrence
-            )
+            strip = Strip(scratch, heads, split, job - number * heads, item & (STRIPS - 1))
+            context.rule.merge_strip(strip, context.recurrence)
+    fence_async_proxy()
+    cute.arch.sync_threads()
+    if warp_index() == 1:  # The first is about to take a ticket.
+        raise_flag(finished_counter(scratch))

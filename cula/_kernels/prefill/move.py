@@ -10,11 +10,10 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr, cute
 
 from cula._blocks.sequences import element_index
-from cula._blocks.tables import Summary, find_scratch, read_entry
-from cula._blocks.walk import Cursor, Share, find_share, reach_chunk, skip_chunk, start_walk
-from cula._device.barriers import fence_async_proxy, sync_warp, take_ticket
+from cula._blocks.walk import Cursor, reach_chunk, skip_chunk
+from cula._device.barriers import fence_async_proxy, sync_warp
 from cula._device.memory import load_record, load_vector, prefetch_line, store_record, store_vector
-from cula._device.ptx import block_index, divide, lane_index, opaque_thread_index, select
+from cula._device.ptx import divide, lane_index, opaque_thread_index, select
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import Copy, Place, await_stores, load_tiles, store_tile
 from cula._kernels.prefill.context import Context
@@ -39,23 +38,6 @@ def walking_warp(stages: int) -> int:
 
 def beta_address(context: Context, chunk: Chunk, row: Int32) -> Int64:
     return chunk.betas + row * (context.operands.beta.token_stride * context.recurrence.beta_bytes)
-
-
-@cute.jit
-def open_walk(context: Constexpr[Context]) -> None:
-    """Finds the CTA's share."""
-    batch, schedule, prescan = context.batch, context.schedule, context.prescan
-    rank = block_index()
-    if const_expr(not prescan):
-        if (schedule.scratch != 0) & (context.first_round == 0):
-            summary = find_scratch(batch, schedule).summary
-            if read_entry(Summary, summary).levelled != 0:
-                # A CTA waits only for the rank below, which its ticket shows to be running already.
-                rank = take_ticket(summary)
-    share = find_share(batch, schedule, rank, Int32(1) if const_expr(prescan) else context.first_round)
-    store_record(context.ring.share, share)
-    store_record(context.ring.cursor, start_walk(share))
-    sync_warp()
 
 
 def walk_on(context: Context, stage: Stage, number: Int32) -> None:
@@ -87,7 +69,7 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
 @cute.jit
 def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
     ring, beta, recurrence = context.ring, context.operands.beta, context.recurrence
-    share, cursor = load_record(Share, ring.share), load_record(Cursor, ring.cursor)
+    share, cursor = ring.read_share(), load_record(Cursor, ring.cursor)
     cursor = reach_chunk(context.batch, context.schedule, share, cursor, context.sweeps)
     run = context.rule.choose_chunk(context.batch, cursor)
     betas = beta.address + element_index(beta, run.batch, run.token, run.head) * recurrence.beta_bytes
@@ -104,13 +86,13 @@ def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
 @cute.jit
 def _load_chunk(context: Constexpr[Context], stage: Stage) -> None:
     chunk = stage.read_chunk()
+    *others, values = _list_copies(context, stage, chunk)
     if chunk.live_rows > 0:
-        *others, values = _list_copies(context, stage, chunk)
         load_tiles(others, stage.loaded)
-        await_stores()  # The output was in v's place.
+    context.rule.load_notes(context, stage, chunk)
+    await_stores()  # The output was in v's place.
+    if chunk.live_rows > 0:
         load_tiles([values], stage.loaded)
-    else:
-        await_stores()
     stage.loaded.arrive()
 
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32
 
-from cula._blocks.walk import Cursor, Run, Share
+from cula._blocks.duties import Share
+from cula._blocks.walk import Cursor, Run
 from cula._device.barriers import BARRIER_BYTES, Barrier
 from cula._device.memory import load_record, record_bytes
 from cula._device.ptx import select
@@ -141,8 +142,11 @@ class Ring:
         return self._walk + _WALK["cursor"]
 
     @property
-    def share(self) -> Int32:
+    def share_address(self) -> Int32:
         return self._walk + _WALK["share"]
+
+    def read_share(self) -> Share:
+        return load_record(Share, self.share_address)
 
     @property
     def turn(self) -> Barrier:

@@ -9,17 +9,16 @@ from collections.abc import Callable
 from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from cula._blocks.state_io import STATE_REGISTERS, load_state, store_state, write_scratch
-from cula._blocks.tables import find_scratch, map_address
-from cula._blocks.walk import END, Run
+from cula._blocks.tables import map_address
+from cula._blocks.walk import END, Run, first_head
 from cula._device.barriers import fence_async_proxy
 from cula._device.mma import Fragment
-from cula._device.ptx import block_index, scale_all
+from cula._device.ptx import scale_all
 from cula._kernels.prefill.context import Context, Scan
 from cula._kernels.prefill.meetings import FIRST_DESCRIBED, whole_preparer
-from cula._kernels.prefill.move import MOVING_WARP, open_walk, recycle_stage, walk_on, walking_warp
+from cula._kernels.prefill.move import MOVING_WARP, recycle_stage, walk_on, walking_warp
 from cula._kernels.prefill.ring import PREPARERS, Stage
 from cula._plan.arguments import StateKind
-from cula._plan.scratch import Scratch
 
 
 @cute.jit
@@ -27,10 +26,9 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
     """Starts a lap before the first chunk, with nothing to prepare, so that the same code fills the ring."""
     ring, rule = context.ring, context.rule
     slot = (preparer + ring.stages) & (PREPARERS - 1)
-    if (slot == 0) & (warp == walking_warp(ring.stages)):
-        open_walk(context)
     stage, number, more = ring.stage(slot).next_lap(), slot - ring.stages, Int32(1)
-    head, kept = Int32(0), rule.load_head(context.recurrence, Int32(0))
+    head = first_head(ring.read_share(), context.batch.heads)
+    kept = rule.load_head(context.recurrence, head)
     while more != 0:
         if number < 0:
             whole_preparer(preparer).sync()
@@ -39,8 +37,9 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
             chunk = stage.read_chunk()
             more = Int32(cute.arch.make_warp_uniform(chunk.run.rows) != END)
             if more != 0:
-                if chunk.run.head != head:
-                    head, kept = chunk.run.head, rule.load_head(context.recurrence, chunk.run.head)
+                if const_expr(not context.prescan):
+                    if chunk.run.head != head:
+                        head, kept = chunk.run.head, rule.load_head(context.recurrence, chunk.run.head)
                 rule.prepare(context, stage, chunk, kept, preparer, warp)
                 fence_async_proxy()
                 stage.prepared.arrive()
@@ -81,7 +80,7 @@ def run_prescan(context: Context, warp: Int32) -> None:
 
 @cute.jit
 def _sweep(context: Constexpr[Context], scans: Constexpr[tuple[Scan, ...]], stage: Stage, warp: Int32) -> Stage:
-    found, more = [scan.start(warp) for scan in scans], Int32(1)
+    found, more = [scan.start(context, warp) for scan in scans], Int32(1)
     while more != 0:
         stage.prepared.wait(stage.parity)
         found = [scan.extend(context, stage, warp, rows) for scan, rows in zip(scans, found, strict=True)]
@@ -89,17 +88,17 @@ def _sweep(context: Constexpr[Context], scans: Constexpr[tuple[Scan, ...]], stag
         stage.consumed.arrive()
         stage = context.ring.advance(stage, 1)
     for index in range_constexpr(len(scans)):
-        scans[index].store(find_scratch(context.batch, context.schedule), warp, found[index])
+        scans[index].store(context, warp, found[index])
     return stage
 
 
 def scan_offset(extend: Callable[..., Fragment], shift: float) -> Scan:
     """B is the state after the segment, from zero."""
 
-    def store(scratch: Scratch, warp: Int32, state: Fragment) -> None:
-        write_scratch(map_address(scratch, block_index()), warp, scale_all(state, 1 / shift))
+    def store(context: Context, warp: Int32, state: Fragment) -> None:
+        write_scratch(map_address(context.scratch, context.ring.read_share().rank), warp, scale_all(state, 1 / shift))
 
-    return Scan(lambda warp: [Float32(0)] * STATE_REGISTERS, extend, store)
+    return Scan(lambda context, warp: [Float32(0)] * STATE_REGISTERS, extend, store)
 
 
 def _await_load(stage: Stage) -> Run:

@@ -11,11 +11,11 @@ from tests.kernels.contracts.warps import Cta
 __all__ = ["ContractError", "check_pipeline"]
 
 
-def check_pipeline(inspection, launch, host_arguments, guess=False, word=0):
+def check_pipeline(inspection, launch, host_arguments, guess=False, memory=()):
     """Raises ContractError if CTA 0 breaks a rule, given the host function's scalar arguments. Returns its barriers.
 
-    Floats are unknown, and a condition that depends on them is taken to be `guess`. Every word of global memory, and
-    every parameter that the host function works out, is taken to be `word`.
+    Floats are unknown, and a condition that depends on them is taken to be `guess`. `memory` maps global addresses
+    to numbers. All others hold 0, as do the parameters that the host function works out.
     """
-    cta = Cta(parse_kernel(inspection.ptx, launch.entry), launch, host_arguments, guess, word)
+    cta = Cta(parse_kernel(inspection.ptx, launch.entry), launch, host_arguments, guess, memory)
     return check_events(cta.start_warps(), inspection.registers(launch))

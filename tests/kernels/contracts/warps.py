@@ -16,8 +16,8 @@ _SYNCHRONISING = ("bar", "barrier", "cp", "mbarrier", "setmaxnreg")
 
 
 class Cta:
-    def __init__(self, kernel, launch, host_arguments, guess, word):
-        self.launch, self.guess, self.word = launch, guess, word
+    def __init__(self, kernel, launch, host_arguments, guess, memory):
+        self.launch, self.guess, self.memory = launch, guess, dict(memory)
         self.code = _keep_what_matters(kernel.code)
         self.shared, self.parameters, self.tile_bytes = {}, {}, {}
         self.symbols = {"%laneid": 0, "%ntid.x": launch.threads, "%ctaid.x": 0, "%ctaid.y": 0, "%ctaid.z": 0}
@@ -25,7 +25,7 @@ class Cta:
             address = self.symbols[name] = 128 * index
             self.tile_bytes[address] = parameter.tile_bytes
             index = parameter.host_argument
-            _write(self.parameters, address, 8, word if index is None else host_arguments[index])
+            _write(self.parameters, address, 8, 0 if index is None else host_arguments[index])
         names = {name for instruction, *_ in self.code for name in _names(instruction.operands)}
         self.symbols |= {name: 0 for name in names if name.startswith("__dynamic_shmem")}
 
@@ -102,8 +102,15 @@ class _Warp:
             self.store(scratch, 0, size // len(items(operands[1])), items(operands[1]))
             count = len(items(operands[0]))
             return _read(scratch, 0, size // count, count)
+        if name == "atom" and "add" in modifiers:
+            address, step = self.known(instruction, 1, 2)
+            self.cta.memory[address] = self.cta.memory.get(address, 0) + step
+            return [self.cta.memory[address] - step]
         if name == "ld" and "global" in modifiers:
-            return [self.cta.word] * len(items(operands[0]))
+            if "acquire" in modifiers:  # Other CTAs write it.
+                return None
+            first, size = self.value(operands[1]) or 0, int(modifiers[-1][1:]) // 8
+            return [self.cta.memory.get(first + size * index, 0) for index in range(len(items(operands[0])))]
         if name in ("ld", "st") and (_is_shared(instruction) or "param" in modifiers):
             registers, place = operands[:2] if name == "ld" else operands[1::-1]
             size, count, address = int(modifiers[-1][1:]) // 8, len(items(registers)), self.value(place)
@@ -214,7 +221,7 @@ def _keep_what_matters(code):
     kept = set(pending)
     while pending:
         instruction, _, operation = steps[pending.pop()]
-        reads = operation or instruction.name in (*roots, "ld", "mov", "selp", "shfl", "st")
+        reads = operation or instruction.name in (*roots, "atom", "ld", "mov", "selp", "shfl", "st")
         for name in [(instruction.guard or "").lstrip("!"), *(_names(instruction.operands) if reads else ())]:
             new = set(writers.pop(name, ())) - kept
             kept |= new

@@ -6,8 +6,7 @@ F is stored as the operands that a merging warp loads: for each 16 x 8 block, bo
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
-from cula._blocks.tables import transition_address
-from cula._device.barriers import NamedBarrier
+from cula._blocks.tables import STRIPS, transition_address
 from cula._device.memory import load_vector, shared_start, store_vector
 from cula._device.mma import Fragment, warp_mma
 from cula._device.ptx import (
@@ -21,15 +20,13 @@ from cula._device.ptx import (
     transpose_block,
     warp_index,
 )
-from cula._kernels.prefill.merge import STRIP_THREADS, STRIPS, Strip, own_block
+from cula._kernels.prefill.meetings import MERGE_HANDOVER
+from cula._kernels.prefill.merge import STRIP_THREADS, Strip, own_block
 from cula._plan.arguments import Recurrence
 
 _BLOCK_BYTES = 16 * WARP
 _CREWS = 2
 _TERM_BYTES = 16 * STRIP_THREADS
-MERGE_THREADS = _CREWS * STRIP_THREADS
-MERGE_SHARED_BYTES = _CREWS * 2 * _TERM_BYTES
-_HANDOVER = NamedBarrier(1, MERGE_THREADS)
 
 
 def _block_address(matrix: Int64, strip: Int32 | int, block: Int32 | int) -> Int64:
@@ -51,7 +48,7 @@ def merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
         _pass_on(strip.load(Int32(0)), following)
     for segment in cutlass.range(select(crew == 0, _CREWS, crew), last + 1, _CREWS, unroll=1):
         offset, transition = _load_map(strip, segment)
-        _HANDOVER.sync()
+        MERGE_HANDOVER.sync()
         state = _multiply_add(_terms_for(crew), transition, offset)
         if segment < last:
             _pass_on(state, following)
@@ -60,13 +57,13 @@ def merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
 
 
 def _terms_for(crew: Int32) -> Int32:
-    return shared_start(alignment=16) + crew * 2 * _TERM_BYTES
+    return shared_start(alignment=1024) + crew * 2 * _TERM_BYTES
 
 
 def _pass_on(state: Fragment, crew: Int32) -> None:
     for index, term in enumerate(pack_two_terms(state)):
         store_vector(_terms_for(crew) + index * _TERM_BYTES + 16 * (thread_index() & (STRIP_THREADS - 1)), term)
-    _HANDOVER.sync()
+    MERGE_HANDOVER.sync()
 
 
 def _load_map(strip: Strip, segment: Int32) -> tuple[Fragment, list[list[Pair]]]:

@@ -15,7 +15,7 @@ from cula._blocks.gate import ChannelGate, activate_beta, load_gate, log_decay, 
 from cula._blocks.inverse import invert, keep_lower
 from cula._blocks.norm import own_row, split_norm_factor, sum_squares
 from cula._device.barriers import NamedBarrier, sync_warp
-from cula._device.memory import load_float, load_vector, store, store_vector
+from cula._device.memory import load, load_float, load_vector, store, store_vector
 from cula._device.mma import Fragment
 from cula._device.ptx import (
     exp2,
@@ -51,6 +51,12 @@ from cula._plan.spec import CHUNK, Gate, PrefillSpec
 
 def load_channel_gate(kind: Gate, recurrence: Recurrence, head: Int32) -> ChannelGate:
     return load_gate(kind, recurrence, head, own_channel())
+
+
+def load_betas(context: Context, stage: KdaStage, chunk: Chunk) -> None:
+    token, recurrence = lane_index(), context.recurrence
+    raw = load_float(Numbers(beta_address(context, chunk, token), recurrence.beta_bytes), 0, token < chunk.live_rows)
+    store(stage.betas + 4 * token, activate_beta(raw, recurrence))
 
 
 @cute.jit
@@ -91,7 +97,6 @@ def form_gram(
 
     # Each lane looks after one channel and one row: the first two warps have k's rows, the others q's.
     row, has_keys = 16 * warp + own_row(), warp < 2
-    raw_beta = load_float(Numbers(beta_address(context, chunk, row), recurrence.beta_bytes), 0, row < chunk.live_rows)
     gates = [log_decay(spec.gate, gate, g) for g in load_floats(stage.g(spec.gate_bytes), spec.gate_bytes)]
     power, rest = split_norm_factor(sum_squares(stage.k, 16 * warp), recurrence.normalize)
     decays = Decays(context, stage, warpgroup, [exp2(value) for value in gates])
@@ -102,11 +107,11 @@ def form_gram(
     store(stage.row_powers + 2 * row, BFloat16(power))
     unshift = select(has_keys, 1.0, recurrence.scale) * (1 / (ANCHOR * STATE_SHIFT))
     store_column_scale(stage.row_scales, row, rest * unshift)
+    beta = load(Float32, stage.betas + 4 * (row & (CHUNK - 1)))
 
     steep = _meet(warpgroup, spec, depth, gates)
 
-    # Beta comes from global memory, so it is used as late as the barriers allow.
-    weight = select(has_keys, activate_beta(raw_beta, recurrence) * rest, unshift * ANCHOR)
+    weight = select(has_keys, beta * rest, unshift * ANCHOR)
     if has_keys:
         store_column_scale(stage.solution_scales, row, weight * STATE_SHIFT)
     # Parked, because the tiles need every register.

@@ -7,14 +7,13 @@ from cutlass import Float32, Int32
 from cula._blocks.state_io import identity_times
 from cula._blocks.tables import transition_address
 from cula._device.mma import Backend, Fragment, Operand
-from cula._device.ptx import block_index, fma, pack, pin, scale_all
+from cula._device.ptx import fma, pack, pin, reciprocal, scale_all
 from cula._device.vectors import load_column_scales, scale_columns
 from cula._kernels.prefill.context import Context, Scan
 from cula._kernels.prefill.kda.advance import find_residuals, load_values, start_solving, start_update
 from cula._kernels.prefill.kda.merge import write_transition
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, KdaStage
 from cula._kernels.prefill.roles import scan_offset
-from cula._plan.scratch import Scratch
 from cula._plan.spec import CHUNK, HEAD_SIZE
 
 _GOLDEN_RATIO_BITS = 0x61C88647  # a multiplicative hash
@@ -30,14 +29,14 @@ def _extend_offset(context: Context, stage: KdaStage, warp: Int32, state: Fragme
     return mma.finish(start_update(mma, stage, pack(mma.finish(solved)), state))
 
 
-def _start_transition(warp: Int32) -> Fragment:
+def _start_transition(context: Context, warp: Int32) -> Fragment:
     """F is the state after the segment, from the identity and with v = 0."""
-    return identity_times(_transition_shift(), warp)
+    return identity_times(_transition_shift(context.ring.read_share().rank), warp)
 
 
-def _transition_shift() -> Float32:
+def _transition_shift(slot: Int32) -> Float32:
     """It differs among segments. Otherwise all would round F's diagonal alike, and their errors would add up."""
-    scattered = ((block_index() * _GOLDEN_RATIO_BITS) >> 22) & 1023
+    scattered = ((slot * _GOLDEN_RATIO_BITS) >> 22) & 1023
     return STATE_SHIFT * (1 + Float32(scattered) * (1 / 1024))
 
 
@@ -58,9 +57,10 @@ def _extend_transition(alone: bool, context: Context, stage: KdaStage, warp: Int
     return updated
 
 
-def _store_transition(scratch: Scratch, warp: Int32, state: Fragment) -> None:
-    unshift = 1 / _transition_shift()
-    write_transition(transition_address(scratch, block_index()), warp, scale_all(state, unshift))
+def _store_transition(context: Context, warp: Int32, state: Fragment) -> None:
+    slot = context.ring.read_share().rank
+    unshifted = scale_all(state, reciprocal(_transition_shift(slot)))
+    write_transition(transition_address(context.scratch, slot), warp, unshifted)
 
 
 def _read(mma: Backend, stage: KdaStage, state: Fragment) -> Fragment:

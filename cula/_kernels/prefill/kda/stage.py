@@ -85,6 +85,11 @@ class KdaStage(Stage):
         return self.notes + _NOTES["solution_scales"]
 
     @property
+    def betas(self) -> Int32:
+        """For each token, until the solution's scales replace them."""
+        return self.solution_scales
+
+    @property
     def gram_scales(self) -> Int32:
         """For each row of the Gram matrix, beside the other row that its lanes hold."""
         return self.notes + _NOTES["gram_scales"]

@@ -1,0 +1,71 @@
+"""What a CTA of the chunk kernel does, by its ticket.
+
+Tickets go out in the order of `Duty`, and a CTA waits only for lower ones. Their holders are running or done, so the
+kernel finishes on any number of free SMs.
+"""
+
+import enum
+from typing import NamedTuple
+
+from cutlass import Int32, cute
+
+from cula._blocks.tables import STRIPS, Cut, Summary, find_scratch, read_entry
+from cula._device.barriers import take_ticket
+from cula._device.memory import zero_record
+from cula._device.ptx import block_index, minimum, select
+from cula._plan.arguments import Batch, Schedule
+
+
+class Duty(enum.IntEnum):
+    PRESCAN = 0
+    LEAD = 1  # the first segment of a split job
+    MERGE = 2  # after which the CTA takes another ticket
+    MAIN = 3
+    NONE = 4
+
+
+class Share(NamedTuple):
+    duty: int
+    rank: int
+    """Among the passes, the mergers or the CTAs of the main round."""
+    awaited: int
+    """What the plan's count of `finished` must reach before this CTA touches a matrix."""
+    first: Cut
+    last: Cut
+
+
+@cute.jit
+def read_summary(batch: Batch, schedule: Schedule) -> Summary:
+    summary = zero_record(Summary)._replace(jobs=batch.sequences * batch.heads)
+    if schedule.scratch != 0:
+        summary = read_entry(Summary, find_scratch(batch, schedule).summary)
+    return summary
+
+
+@cute.jit
+def take_share(batch: Batch, schedule: Schedule) -> Share:
+    """Call it from one whole warp."""
+    summary, ticket = read_summary(batch, schedule), block_index()
+    if schedule.scratch != 0:
+        # Taken before it is known to be needed, which saves a trip to memory. Where no CTA waits, the grid's own
+        # order spreads the jobs better.
+        taken = take_ticket(find_scratch(batch, schedule).summary)
+        ticket = select((summary.leads | summary.levelled) != 0, taken, ticket)
+    return find_share(batch, schedule, summary, ticket)
+
+
+@cute.jit
+def find_share(batch: Batch, schedule: Schedule, summary: Summary, ticket: Int32) -> Share:
+    passes = summary.prescans + summary.leads
+    before_main = passes + summary.mergers
+    duty = sum(Int32(ticket >= end) for end in (summary.prescans, passes, before_main, before_main + schedule.ctas))
+    rank, awaited, jobs = ticket, Int32(0), passes
+    if duty == Duty.MERGE.value:
+        rank, awaited = ticket - passes, passes * STRIPS
+    if duty == Duty.MAIN.value:
+        rank, awaited, jobs = ticket - before_main, passes * STRIPS + summary.mergers, summary.jobs
+    first, last = Cut(rank, Int32(0)), Cut(minimum(rank + 1, jobs), Int32(0))
+    if (duty == Duty.MAIN.value) & (summary.levelled != 0):
+        cuts = find_scratch(batch, schedule).cuts
+        first, last = read_entry(Cut, cuts, rank), read_entry(Cut, cuts, rank + 1)
+    return Share(duty, rank, awaited, first, last)
