@@ -34,11 +34,11 @@ def start_counted(warp, lane, space, barrier, size, effect, needs_fence=True):
         land()
 
 
-def start_grouped(warp, lanes, kind, effect, results=(), needs_fence=True):
+def start_grouped(warp, lanes, kind, effect, results=()):
     """Starts work that belongs to the next group that the warp commits."""
     groups = warp.groups[kind]
     number, clock = groups.committed + 1, warp.clocks.publish(lanes)
-    actor = warp.clocks.delegate(clock, (warp.clocks.warp, kind), number, warp.position, needs_fence)
+    actor = warp.clocks.delegate(clock, (warp.clocks.warp, kind), number, warp.position, True)
     groups.issuers |= warp.active
     groups.unawaited = number, warp.program.code[warp.position].text
     if groups.late or warp.cta.grid.is_late():
@@ -48,7 +48,7 @@ def start_grouped(warp, lanes, kind, effect, results=(), needs_fence=True):
         effect(actor)
 
 
-@translates(r"(?P<kind>wgmma|cp\.async|cp\.async\.bulk)\.commit_group(?:\.sync\.aligned)?")
+@translates(r"(?P<kind>wgmma|cp\.async\.bulk)\.commit_group(?:\.sync\.aligned)?")
 def commit(*, kind):
     def step(warp, lanes):
         warp.groups[kind].committed += 1
@@ -56,16 +56,14 @@ def commit(*, kind):
     return step
 
 
-@translates(r"(?P<kind>wgmma|cp\.async|cp\.async\.bulk)\.wait_(?:group|all)(?:\.read|\.sync\.aligned)?")
-def wait(*newest, kind):
+@translates(r"(?P<kind>wgmma|cp\.async\.bulk)\.wait_group(?:\.read|\.sync\.aligned)?")
+def wait(newest, kind):
     def step(warp, lanes):
         yield
         groups = warp.groups[kind]
-        if not newest:
-            groups.committed += 1
         if not (issuers := warp.active & groups.issuers):  # A thread waits only for its own work.
             return
-        last = groups.committed - sum(warp.uniform(row, lanes) for row in newest)
+        last = groups.committed - warp.uniform(newest, lanes)
         groups.finish(last)
         warp.clocks.see_finished(lanes_of(issuers), (warp.clocks.warp, kind), last)
 

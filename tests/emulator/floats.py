@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.kernels.contracts.integers import COMPARISONS, INTEGER_TYPES, Operation
 
-_STORAGE = {"f32": "f32", "f64": "f64", "tf32": "u32", "f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32"}
+_STORAGE = {"f32": "f32", "f64": "f64", "f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32"}
 _FLOAT = "|".join(_STORAGE)
 _FUNCTIONS = {
     1: {"abs": np.abs, "neg": np.negative, "ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "sqrt": np.sqrt}
@@ -28,7 +28,7 @@ def decode(kind, bits):
         return (np.ascontiguousarray(bits).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if kind.startswith("f16"):
         return np.ascontiguousarray(bits).view(np.float16).astype(np.float32)
-    return (bits & 0xFFFFE000).view(np.float32) if kind == "tf32" else bits
+    return bits
 
 
 def encode(kind, numbers):
@@ -38,7 +38,7 @@ def encode(kind, numbers):
     if kind.startswith("f16"):
         return numbers.astype(np.float16).view(INTEGER_TYPES[_STORAGE[kind]])
     bits = numbers.astype(np.float32).view(np.uint32)
-    rounded = bits + 0x1000 & 0xFFFFE000 if kind == "tf32" else (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype("u2")
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype("u2")
     rounded[np.isnan(numbers)] = np.iinfo(rounded.dtype).max >> 1
     return rounded.view(INTEGER_TYPES[_STORAGE[kind]])
 
@@ -82,7 +82,7 @@ def _find_conversion(result, source, flags):
 def find_float_operation(opcode):
     """Returns None for any other instruction, and for directed rounding."""
     parts = opcode.split(".")
-    flags = {"rn", "rna", "approx", "full", "ftz", "sat", *_TO_INTEGRAL}.intersection(parts)
+    flags = {"rn", "approx", "full", "ftz", "sat", *_TO_INTEGRAL}.intersection(parts)
     stem, _, kind = ".".join(part for part in parts if part not in flags).rpartition(".")
     match = re.fullmatch(rf"cvt\.({_FLOAT}|[su]\d+)", stem)
     if match and (kind in _STORAGE or (kind in INTEGER_TYPES and match[1] in _STORAGE)):

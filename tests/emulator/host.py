@@ -23,7 +23,6 @@ class TensorMap(NamedTuple):
     """Its dimensions are in TMA's order, the contiguous one first. Strides and the swizzle count bytes."""
 
     address: int
-    kind: str
     sizes: list[int]
     strides: list[int]
     box: list[int]
@@ -160,7 +159,7 @@ def _make_tensor_map(address, layout, text):
     item_bytes = int(re.search(r"\d+", kind)[0]) // 8
     sizes, strides = ([part[int(mode.removeprefix("1@"))] for mode in modes] for part in layout)
     swizzle = 16 << int(match[1]) if (match := re.search(r"S<(\d),4,3>", text)) else 16
-    made = TensorMap(int(address), kind, sizes, [x * item_bytes for x in strides], [*map(int, box)], swizzle)
+    made = TensorMap(int(address), sizes, [x * item_bytes for x in strides], [*map(int, box)], swizzle)
     if (
         any(x % 16 for x in (made.address, made.box[0] * item_bytes, *made.strides[1:]))
         or not (strides[0] == 1 and all(0 <= stride < 2**40 for stride in made.strides))

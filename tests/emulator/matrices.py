@@ -1,4 +1,4 @@
-"""Matrix moves and products. A register holds an 8 x 8 block of 16-bit items, or 8 x 4 of tf32, in the lanes' order."""
+"""Matrix moves and products. A register holds an 8 x 8 block of 16-bit items, in the lanes' order."""
 
 import functools
 
@@ -12,7 +12,7 @@ from tests.emulator.warp import ALL
 from tests.kernels.contracts import ContractError
 
 _BLOCKS = r"\.sync\.aligned(?P<shape>(?:\.m8n8|\.x[124]|\.trans)+)(?:\.shared(?:::cta)?)?\.b16"
-_TYPES = r"\.f32\.(?P<kind>bf16|f16|tf32)\.(?P=kind)"
+_TYPES = r"\.f32\.(?P<kind>bf16|f16)\.(?P=kind)"
 
 
 def _transpose(registers):
@@ -46,7 +46,7 @@ def transpose_block(result, source):
 
 def _read_fragment(warp, rows, kind, height):
     """As a matrix of that many rows, down which the blocks run first."""
-    blocks = decode(kind, warp.registers["u32"][rows]).reshape(-1, height, 4 if kind == "tf32" else 8)
+    blocks = decode(kind, warp.registers["u32"][rows]).reshape(-1, height, 8)
     return blocks.swapaxes(0, 1).reshape(height, -1)
 
 
@@ -58,7 +58,7 @@ def _accumulate(warp, results, a, b, addends):
     warp.registers["f32"][results] = (total.view(np.int64) & -(1 << 29)).view(np.float64)
 
 
-@translates(rf"mma\.sync\.aligned\.m16n8k(?:4|8|16)\.row\.col{_TYPES}\.f32", Flow.COLLECTIVE)
+@translates(rf"mma\.sync\.aligned\.m16n8k(?:8|16)\.row\.col{_TYPES}\.f32", Flow.COLLECTIVE)
 def multiply(results, a, b, addends, *, kind):
     def step(warp, lanes):
         warp.require()

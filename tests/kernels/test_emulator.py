@@ -130,16 +130,6 @@ def test_a_broken_exchange_is_found_under_every_seed(body, complaint):
             run_ptx(body, ctas=2, seed=seed, rows=2)
 
 
-def test_copies_through_shared_memory():
-    body = """
-        setp.lt.u32 p, lane, 30; selp.b32 size, 4, 0, p;
-        cp.async.ca.shared.global [own], [%rd0], 4, size; cp.async.wait_all; bar.warp.sync -1; elect.sync _|p, -1;
-        @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%rd1+128], [base], 128;
-        @p cp.async.bulk.commit_group; @p cp.async.bulk.wait_group 0;"""
-    for seed in SEEDS:
-        assert run_ptx(body, seed=seed, rows=2)[1] == [*range(32, 92, 2), 62, 63]
-
-
 FAULTS = {
     "no warp barrier after blanking": (
         r"(?s)(st\.shared\.v4.{,400}?)bar\.warp\.sync -1;",
