@@ -204,16 +204,16 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
         length = _measure(batch, index)
         longest = maximum(longest, _count_chunks(length))
         work += _tally(length).work
-    longest = Int32(team.max(longest))
+    longest = team.max(longest)
     limit = longest
     if schedule.map_capacity > 0:
-        limit = _choose_limit(team, costs, batch, schedule, longest, team.sum(work)[1])
+        limit = _choose_limit(team, costs, batch, schedule, longest, team.sum([work])[1][0])
 
     own = _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
     for index in cutlass.range(first, last, unroll=1):
         length = _measure(batch, index)
         own = _add(own, _tally(length, _divide_sequence(costs, schedule, _count_chunks(length), limit)))
-    before, total = _sum_tallies(team, own)
+    before, total = map(_Tally._make, team.sum(list(own)))
     # Only overlapping sequences, from offsets that fall, can need more maps than the host allowed for.
     if not _fits(total, batch.heads, schedule):
         last, total = first, _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
@@ -255,12 +255,3 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
         prescans, leads = total.prescans * batch.heads, total.splits * batch.heads
         mergers = select(prescans > 0, minimum(leads * STRIPS, schedule.ctas), 0)
         write_entry(scratch.summary, 0, Summary(0, 0, prescans, leads, mergers, jobs, Int32(levelled)))
-
-
-def _sum_tallies(team: Team, own: _Tally) -> tuple[_Tally, _Tally]:
-    """Returns the sums over the lower ranks and over all."""
-    sums = [team.sum(value) for value in own]
-    before, total = (
-        _Tally(*(type(value)(both[side]) for value, both in zip(own, sums, strict=True))) for side in (0, 1)
-    )
-    return before, total

@@ -1,23 +1,25 @@
 """Sums and maxima over the threads of a CTA."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, cute
 
 from cula._device.memory import load, store
 from cula._device.ptx import WARP, lane_index, maximum, select, thread_index
 
 TEAM_THREADS = 256
 _WARPS = TEAM_THREADS // WARP
-TEAM_SHARED_BYTES = 8 * _WARPS
+_MOST_VALUES = 4  # in one sum
+TEAM_SHARED_BYTES = 8 * _MOST_VALUES * _WARPS
 
 
 @dataclass(frozen=True)
 class Team:
-    """All threads must make the same calls. `sum` and `max` take values of at least 0, and return Int64."""
+    """All threads must make the same calls. `sum` and `max` take values of at least 0."""
 
     shared: Int32
     size = TEAM_THREADS
@@ -29,13 +31,14 @@ class Team:
     def sync(self) -> None:
         cute.arch.sync_threads()
 
-    def sum(self, value: Any) -> tuple[Int64, Int64]:
-        """Returns the sum over the lower ranks, and over all."""
-        through_here, total = self._scan(Int64(value), lambda a, b: a + b)
-        return through_here - value, total
+    def sum(self, values: list) -> tuple[list, list]:
+        """Returns each value's sum over the lower ranks, and over all. Several take little longer than one."""
+        assert len(values) <= _MOST_VALUES
+        through_here, totals = self._scan(values, operator.add)
+        return list(map(operator.sub, through_here, values)), totals
 
-    def max(self, value: Any) -> Int64:
-        return self._scan(Int64(value), maximum)[1]
+    def max(self, value: Any) -> Any:
+        return self._scan([value], maximum)[1][0]
 
     @cute.jit
     def sum_lanes(self, values: list, lanes: Int32) -> list:
@@ -47,18 +50,26 @@ class Team:
         return values
 
     @cute.jit
-    def _scan(self, value: Int64, combine: Constexpr[Callable[[Int64, Int64], Int64]]) -> tuple[Int64, Int64]:
+    def _scan(self, values: list, combine: Constexpr[Callable[[Any, Any], Any]]) -> tuple[list, list]:
         # The loops stay rolled: this code runs once, so fetching it costs more than executing it.
         for step in cutlass.range(5, unroll=1):
             source = lane_index() - (1 << step)
-            value = combine(value, select(source >= 0, Int64(cute.arch.shuffle_sync(value, source)), 0))
+            values = _combine_if(source >= 0, combine, values, [cute.arch.shuffle_sync(x, source) for x in values])
         warp = thread_index() >> 5
         self.sync()
         if lane_index() == WARP - 1:
-            store(self.shared + 8 * warp, value)
+            for index in cutlass.range_constexpr(len(values)):
+                store(self._slot(warp, index), values[index])
         self.sync()
-        total = Int64(0)
+        totals = [type(value)(0) for value in values]
         for other in cutlass.range(_WARPS, unroll=1):
-            part = load(Int64, self.shared + 8 * other)
-            value, total = combine(value, select(warp > other, part, 0)), combine(total, part)
-        return value, total
+            parts = [load(type(value), self._slot(other, index)) for index, value in enumerate(values)]
+            values, totals = _combine_if(warp > other, combine, values, parts), list(map(combine, totals, parts))
+        return values, totals
+
+    def _slot(self, warp: Int32, index: int) -> Int32:
+        return self.shared + 8 * (_MOST_VALUES * warp + index)
+
+
+def _combine_if(condition: Boolean, combine: Callable[[Any, Any], Any], values: list, others: list) -> list:
+    return [select(condition, combine(x, type(x)(other)), x) for x, other in zip(values, others, strict=True)]

@@ -42,14 +42,14 @@ class OneThread:
     def sync(self):
         pass
 
-    def sum(self, value):
-        return Int64(0), Int64(value)
+    def sum(self, values):
+        return [type(value)(0) for value in values], values
 
     def sum_lanes(self, values, lanes):
         return values
 
     def max(self, value):
-        return Int64(value)
+        return value
 
 
 @cute.jit
