@@ -32,7 +32,7 @@ def _launch(rule: Constexpr[Rule], layouts: BackwardLayouts, stream: CUstream, *
     batch, recurrence = layouts.batch, layouts.recurrence
     along, against = _describe_sweeps(rule, layouts, gradients, workspace)
     jobs, directions = batch.sequences * batch.heads, select(layouts.state_only != 0, 1, 2)
-    sweep_kernel(rule, along, against, recurrence, jobs).launch(
+    sweep_kernel(rule, along, against, recurrence).launch(
         grid=(jobs, directions, 1),
         block=(CHUNK_THREADS, 1, 1),
         smem=rule.layout.size,

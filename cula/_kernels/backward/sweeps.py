@@ -39,17 +39,17 @@ class Sweep(NamedTuple):
 
 
 @cute.kernel
-def sweep_kernel(rule: Constexpr[Rule], along: Sweep, against: Sweep, recurrence: Recurrence, jobs: Int32) -> None:
+def sweep_kernel(rule: Constexpr[Rule], along: Sweep, against: Sweep, recurrence: Recurrence) -> None:
     """A CTA takes one job, in the direction that its row of the grid gives."""
     if cute.arch.block_idx()[1] == 0:
-        _sweep(_against(rule), against, recurrence, jobs)
+        _sweep(_against(rule), against, recurrence)
     else:
-        _sweep(_along(rule), along, recurrence, jobs)
+        _sweep(_along(rule), along, recurrence)
 
 
-def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence, jobs: Int32) -> None:
+def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence) -> None:
     ring = Ring(shared_start(alignment=1024), rule.layout)
-    unplanned = zero_record(Schedule)._replace(ctas=jobs)
+    unplanned = zero_record(Schedule)._replace(ctas=sweep.batch.sequences * sweep.batch.heads)
     context = Context(rule, *sweep, recurrence, unplanned, ring)
     open_ring(context)
     take_duty(context)
