@@ -56,6 +56,11 @@ def find_sequence(batch: Batch, index: Int32) -> Sequence:
     return Sequence(row, start, maximum(end - start, 0), slot)
 
 
+def count_rows(batch: Batch) -> Int32:
+    """Packed sequences share one row of the batch."""
+    return select(batch.offsets.address != 0, 1, batch.sequences)
+
+
 def element_index(tensor: Tokens, batch: Int32, token: Int32, head: Int32) -> Int64:
     return batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride
 

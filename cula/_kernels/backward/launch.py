@@ -6,6 +6,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
+from cula._blocks.sequences import count_rows
 from cula._device.memory import zero_record
 from cula._device.ptx import select
 from cula._device.tma import make_tensor_map
@@ -39,7 +40,7 @@ def _launch(rule: Constexpr[Rule], layouts: BackwardLayouts, stream: CUstream, *
         stream=stream,
         min_blocks_per_mp=1,
     )
-    rows, maps = select(batch.offsets.address != 0, 1, batch.sequences), against.maps
+    rows, maps = count_rows(batch), against.maps
     errors = make_tensor_map(along.operands.out, BFloat16, rows, batch.tokens, batch.heads)
     write_gradients = make_tensor_map(against.operands.out, BFloat16, rows, batch.tokens, batch.heads)
     assert maps.g is not None

@@ -10,8 +10,9 @@ from cutlass import BFloat16, Constexpr, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from cula._blocks.planner import Costs, make_plan
+from cula._blocks.sequences import count_rows
 from cula._device.memory import shared_start, zero_record
-from cula._device.ptx import divide, let_next_kernel_start, select
+from cula._device.ptx import divide, let_next_kernel_start
 from cula._device.team import TEAM_SHARED_BYTES, TEAM_THREADS, Team
 from cula._device.tma import make_tensor_map
 from cula._kernels.prefill.chunks import CHUNK_THREADS, chunk_kernel
@@ -77,7 +78,7 @@ def enqueue(kernel: Any, ctas: Any, threads: int, shared: int, stream: CUstream,
 
 
 def make_tensor_maps(rule: Rule, operands: Operands, batch: Batch, recurrence: Recurrence) -> TensorMaps:
-    rows = select(batch.offsets.address != 0, 1, batch.sequences), batch.tokens
+    rows = count_rows(batch), batch.tokens
     key_heads = divide(batch.heads, recurrence.heads_per_key)
     return TensorMaps(
         k=make_tensor_map(operands.k, BFloat16, *rows, key_heads),

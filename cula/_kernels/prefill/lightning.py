@@ -42,11 +42,12 @@ from cula._kernels.prefill.ring import (
     Chunk,
     RingLayout,
     Stage,
+    first_that_fits,
     place,
 )
 from cula._kernels.prefill.roles import scan_offset
 from cula._plan.arguments import Recurrence
-from cula._plan.spec import CHUNK, HEAD_SIZE, SHARED_BYTES, LightningSpec
+from cula._plan.spec import CHUNK, HEAD_SIZE, LightningSpec
 
 COSTS = Costs(alone=910, crowded=1200, prescan=900, merge_step=300, split_setup=16000)  # measured on an H200
 
@@ -78,7 +79,7 @@ def lightning_rule(spec: LightningSpec) -> Rule:
     layouts = (RingLayout(LightningStage, COMMON_TILE_BYTES + SLAB_BYTES, _NOTES_BYTES, stages) for stages in (7, 2))
     return Rule(
         spec=spec,
-        layout=next(layout for layout in layouts if layout.size <= SHARED_BYTES[spec.arch]),
+        layout=first_that_fits(spec.arch, layouts),
         costs=COSTS,
         gate_dtype=None,
         state_shift=1.0,

@@ -1,5 +1,6 @@
 """The chunk kernel's shared memory: a ring of stages, each of which carries one chunk from its load to its store."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from cula._device.memory import load_record, record_bytes
 from cula._device.ptx import select
 from cula._device.tiles import ROW_BYTES, Tile
 from cula._plan.arguments import Wide
-from cula._plan.spec import CHUNK
+from cula._plan.spec import CHUNK, SHARED_BYTES
 
 PREPARERS = 2  # warpgroups, which take chunks in turn
 
@@ -102,6 +103,10 @@ class RingLayout:
     @property
     def size(self) -> int:
         return self.stages * (self.tile_bytes + self.notes_bytes) + self.spare_bytes + _WALK_BYTES
+
+
+def first_that_fits(arch: str, layouts: Iterable[RingLayout]) -> RingLayout:
+    return next(layout for layout in layouts if layout.size <= SHARED_BYTES[arch])
 
 
 @dataclass(frozen=True)

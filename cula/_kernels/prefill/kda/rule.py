@@ -12,7 +12,8 @@ from cula._kernels.prefill.kda.merge import merge_strip
 from cula._kernels.prefill.kda.prepare import load_betas, load_channel_gate, prepare
 from cula._kernels.prefill.kda.prescan import list_sweeps
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, lay_out_ring
-from cula._plan.spec import SHARED_BYTES, Mma, PrefillSpec
+from cula._kernels.prefill.ring import first_that_fits
+from cula._plan.spec import Mma, PrefillSpec
 
 # Measured on an H200.
 _TWO_SWEEPS = Costs(alone=1780, crowded=2000, prescan=3100, merge_step=1050, split_setup=16000)
@@ -26,7 +27,7 @@ def kda_rule(spec: PrefillSpec) -> Rule:
     side_by_side = asynchronous and not spec.steep and spec.gate_bytes == 2
     return Rule(
         spec=spec,
-        layout=next(layout for layout in layouts if layout.size <= SHARED_BYTES[spec.arch]),
+        layout=first_that_fits(spec.arch, layouts),
         costs=_ONE_SWEEP if side_by_side else _TWO_SWEEPS,
         gate_dtype=Float32 if spec.gate_bytes == 4 else BFloat16,
         state_shift=STATE_SHIFT,
