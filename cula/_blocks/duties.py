@@ -7,13 +7,16 @@ kernel finishes on any number of free SMs.
 import enum
 from typing import NamedTuple
 
-from cutlass import Int32, cute
+import cutlass
+from cutlass import Boolean, Int32, cute
 
+from cula._blocks.sequences import find_sequence
 from cula._blocks.tables import STRIPS, Cut, Summary, find_scratch, read_entry
 from cula._device.barriers import take_ticket
 from cula._device.memory import zero_record
-from cula._device.ptx import block_index, minimum, select
+from cula._device.ptx import WARP, block_index, lane_index, minimum, select, wait_for_previous_kernel
 from cula._plan.arguments import Batch, Schedule
+from cula._plan.scratch import SHORTEST_WORTH_SPLITTING
 
 
 class Duty(enum.IntEnum):
@@ -30,8 +33,28 @@ class Share(NamedTuple):
     """Among the passes, the mergers or the CTAs of the main round."""
     awaited: int
     """What the plan's count of `finished` must reach before this CTA touches a matrix."""
+    planned: int
+    """Otherwise a span is a sequence."""
     first: Cut
     last: Cut
+
+
+@cute.jit
+def await_plan(batch: Batch, schedule: Schedule) -> Schedule:
+    """Returns the schedule, without its scratch if a host that knew the lengths would have given it none.
+
+    Call it from whole warps. The planner starts after all earlier work has ended, so the tensors are ready meanwhile.
+    """
+    ignored = Boolean(False)
+    if (schedule.scratch != 0) & (schedule.force_split == 0) & (batch.sequences * batch.heads <= schedule.ctas):
+        long = Boolean(False)
+        for index in cutlass.range(lane_index(), batch.sequences, WARP, unroll=1):
+            long |= find_sequence(batch, index).length >= SHORTEST_WORTH_SPLITTING
+        ignored = ~cute.arch.vote_any_sync(long)
+    # One CTA that has no job waits regardless, so that the call does not end before the planner does.
+    if ~ignored | (block_index() == schedule.ctas):
+        wait_for_previous_kernel()
+    return schedule._replace(scratch=select(ignored, 0, schedule.scratch))
 
 
 @cute.jit
@@ -68,4 +91,4 @@ def find_share(batch: Batch, schedule: Schedule, summary: Summary, ticket: Int32
     if (duty == Duty.MAIN.value) & (summary.levelled != 0):
         cuts = find_scratch(batch, schedule).cuts
         first, last = read_entry(Cut, cuts, rank), read_entry(Cut, cuts, rank + 1)
-    return Share(duty, rank, awaited, first, last)
+    return Share(duty, rank, awaited, Int32(schedule.scratch != 0), first, last)

@@ -101,7 +101,7 @@ def _open_run(
         number = divide(job, batch.heads)
         head = job - number * batch.heads
         span = Span(Int64(0), number, zero, batch.tokens, Int32(FROM_INITIAL))
-        if schedule.scratch != 0:
+        if share.planned != 0:
             span = read_entry(Span, select(share.duty == Duty.MAIN.value, scratch.spans, scratch.passes), number)
         sequence = find_sequence(batch, span.sequence)
         begin, end = span.begin, minimum(span.end, sequence.length)

@@ -198,7 +198,7 @@ def transpose_block(block: Pair) -> Pair:
 
 
 def wait_for_previous_kernel() -> None:
-    """Under a programmatic launch a kernel starts early, and must call this before it touches global memory."""
+    """Under a programmatic launch a kernel starts early, and must call this before it uses what is in flux."""
     asm("griddepcontrol.wait;")
 
 

@@ -10,7 +10,7 @@ HANDOFF_BYTES = MATRIX_BYTES + 128  # a state, then its flag
 RECORD_BYTES = 32  # of every table's entries
 
 SHORTEST_SEGMENT = 4  # in chunks
-_SHORTEST_WORTH_SPLITTING = 24 * CHUNK  # below this, a plan, a second round and a merge cost more than any split saves
+SHORTEST_WORTH_SPLITTING = 24 * CHUNK  # below this, a plan, a second round and a merge cost about what a split saves
 
 
 class Scratch(NamedTuple):
@@ -50,7 +50,7 @@ def size_scratch(
     """Returns the bytes of scratch and its capacity in maps. A call that gets no scratch needs no plan."""
     if split is None:
         fewest_long_jobs = heads if packed else heads * sequences
-        map_capacity = ctas if tokens >= _SHORTEST_WORTH_SPLITTING and 2 * fewest_long_jobs <= ctas else 0
+        map_capacity = ctas if tokens >= SHORTEST_WORTH_SPLITTING and 2 * fewest_long_jobs <= ctas else 0
     elif split:
         splittable = tokens // ((2 * SHORTEST_SEGMENT - 1) * CHUNK + 1)
         map_capacity = splittable and max(ctas, heads * (min(sequences, splittable) if packed else sequences))

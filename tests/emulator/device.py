@@ -1,6 +1,7 @@
 """Puts the emulator in the GPU's place, under the public API."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -37,11 +38,15 @@ def emulate(arch="sm_90a", mma="", sms=2, seed=0, races=True, edit=lambda ptx: p
 
     def run(spec, *arguments):
         inspection, scalars = inspect(spec), list(_flatten(arguments))
-        memory = map_tensors([(data_ptr(x), extent(x)) for x in tensors if data_ptr(x) in scalars and x.numel()])
-        ptx = edit(inspection.ptx)
+        regions = [(data_ptr(x), extent(x)) for x in tensors if data_ptr(x) in scalars and x.numel()]
+        ptx, settled = edit(inspection.ptx), None
         for launch in trace_launches(inspection.host, scalars):
             launches.append(launch)
-            Grid(ptx, launch, inspection.registers(launch), memory, settings).run()
+            before = {region: ctypes.string_at(*region) for region in regions}
+            Grid(ptx, launch, inspection.registers(launch), map_tensors(regions), settings, settled).run()
+            # All earlier work has ended when a plain launch starts, so only what that one changes is in flux.
+            unchanged = [region for region in regions if ctypes.string_at(*region) == before[region]]
+            settled = None if launch.early else map_tensors(unchanged, "what may be used before griddepcontrol.wait")
         tensors.clear()
 
     stand_ins = [

@@ -49,7 +49,9 @@ def _name_axes(**vectors):
 
 
 class Grid:
-    def __init__(self, ptx, launch, registers, memory, settings):
+    def __init__(self, ptx, launch, registers, memory, settings, settled=None):
+        """`settled` is the part of `memory` that an early launch may use before it waits."""
+        self.settled, self.has_waited = settled, not launch.early
         self.launch, self.registers, self.memory, self.settings = launch, registers, memory, settings
         self.program, self.warps = _translate(ptx, launch.entry), math.prod(launch.block) // WARP
         self.late = []  # asynchronous effects that happen only when no warp can go on
@@ -99,6 +101,8 @@ class Grid:
             elif draw.random() < _CHANCE_TO_REORDER:
                 running.remove(warp)
                 running.insert(draw.randint(0, len(running)), warp)
+        if not self.has_waited:
+            raise ContractError("the kernel may end before the previous one: no CTA runs griddepcontrol.wait")
 
     def _advance(self, warp):
         """Runs a warp to its next synchronisation, and returns whether it has more to do."""
@@ -159,9 +163,9 @@ class Cta:
 
     def memory(self, space):
         if space == "global":
-            if self.too_early:
+            if self.too_early and not self.grid.settled:
                 raise ContractError("global memory is used before griddepcontrol.wait")
-            return self.grid.memory
+            return self.grid.settled if self.too_early else self.grid.memory
         if space == "shared::cluster":
             return self.cluster.shared
         return self.shared if space.startswith("shared") else self.grid.parameters

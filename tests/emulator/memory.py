@@ -46,11 +46,11 @@ class Memory:
             raise ContractError("race: lanes store different values to one address")
 
 
-def map_tensors(regions):
+def map_tensors(regions, name="the tensors of the call"):
     """Global memory is this process's own, so a kernel works on the tensors where they lie."""
     base, end = min(regions)[0] // 8 * 8, max(map(sum, regions))
     data = np.frombuffer((ctypes.c_char * (end - base + 8)).from_address(base), np.uint8)
-    return Memory("the tensors of the call", data, regions, base)
+    return Memory(name, data, regions, base)
 
 
 def swizzle(addresses, width):

@@ -147,7 +147,7 @@ def fence_proxy():
 @translates(r"griddepcontrol\.wait")
 def wait_for_previous_kernel():
     def step(warp, lanes):
-        warp.cta.too_early = False
+        warp.cta.too_early, warp.cta.grid.has_waited = False, True
 
     return step
 

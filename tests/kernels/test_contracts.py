@@ -31,7 +31,7 @@ def one_sequence(tokens):
     """The host arguments of a call with one head."""
     operands, batch, recurrence = (make_record(kind, lambda scalar: 0) for kind in (Operands, Batch, Recurrence))
     batch = batch._replace(tokens=tokens, sequences=1, heads=1)
-    layouts = (operands, batch, recurrence._replace(heads_per_key=1), Schedule(0, 1, 3, 0))
+    layouts = (operands, batch, recurrence._replace(heads_per_key=1), Schedule(0, 1, 3, force_split=1))
     stream_and_addresses = [0, SCRATCH.handoffs] + [0] * (PREFILL_ADDRESSES - 1)
     return tree_leaves(layouts) + stream_and_addresses
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from cula._plan.arguments import StateKind
+from cula._plan.scratch import SHORTEST_WORTH_SPLITTING
 from tests.accuracy import assert_accurate, assert_same_bits, check_kernel, run_kernel, run_reference
 from tests.emulator import emulate
 from tests.inputs import BOUNDED, CHUNK, GIVEN, PER_TOKEN, make_inputs, set_log_decay
+from tests.kernels.contracts import ContractError
 from tests.kernels.host_plan import plan_and_walk
 from tests.steps import add_layer, check_step, make_step, with_indices
 
@@ -42,6 +44,19 @@ def test_splitting_into_four_segments_or_more(device):
     set_log_decay(inputs, BOUNDED, -1e-3)
     with emulate(sms=8, seed=2, **device):
         check_kernel(inputs, splits=[True])
+
+
+def test_short_sequences_do_not_wait_for_the_plan():
+    inputs = inputs_of(SHORTEST_WORTH_SPLITTING, offsets=[0, 40, 75])
+    with emulate(sms=2):
+        unplanned = check_kernel(inputs, splits=[False])
+    # Of the four CTAs, the one that waits has no job. Without its wait, nothing but the order of the ends is wrong.
+    never_waiting = emulate(sms=2, edit=lambda ptx: ptx.replace("griddepcontrol.wait;", ""))
+    with never_waiting, pytest.raises(ContractError, match="may end before"):
+        run_kernel(inputs, "auto")
+    with emulate(sms=2) as launches:
+        assert_same_bits([run_kernel(inputs, "auto")], unplanned)
+    assert len(launches) == 2
 
 
 @for_each_back_end

@@ -4,14 +4,14 @@ import dataclasses
 
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from cula._blocks.duties import Duty, take_share
+from cula._blocks.duties import Duty, await_plan, take_share
 from cula._blocks.sequences import element_index, load_offset
 from cula._blocks.state_io import STATE_WARPS
 from cula._blocks.tables import finished_counter
 from cula._blocks.walk import start_walk
 from cula._device.barriers import await_flag, fence_async_proxy, raise_flag
 from cula._device.memory import shared_start, store_record, store_vector
-from cula._device.ptx import WARP, WARPGROUP, divide, maximum, pin, thread_index, wait_for_previous_kernel, warp_index
+from cula._device.ptx import WARP, WARPGROUP, divide, maximum, pin, thread_index, warp_index
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import prefetch_tensor_maps
 from cula._kernels.prefill.context import Context, Rule, TensorMaps
@@ -62,8 +62,8 @@ def take_duty(context: Constexpr[Context]) -> Int32:
 @cute.jit
 def _start(context: Constexpr[Context]) -> None:
     open_ring(context)
-    wait_for_previous_kernel()
-    duty = take_duty(_afresh(context))
+    schedule = await_plan(context.batch, context.schedule)
+    duty = take_duty(_afresh(dataclasses.replace(context, schedule=schedule)))
     if duty == Duty.PRESCAN.value:
         run_roles(dataclasses.replace(context, prescan=True))
     else:
