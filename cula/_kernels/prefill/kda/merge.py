@@ -13,14 +13,14 @@ from cula._device.ptx import (
     WARP,
     Pair,
     lane_index,
+    opaque_thread_index,
     pack_two_terms,
     plus,
     select,
-    thread_index,
     transpose_block,
     warp_index,
 )
-from cula._kernels.prefill.meetings import MERGE_HANDOVER
+from cula._kernels.prefill.meetings import merging_turn
 from cula._kernels.prefill.merge import STRIP_THREADS, Strip, own_block
 from cula._plan.arguments import Recurrence
 
@@ -48,7 +48,7 @@ def merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
         _pass_on(strip.load(Int32(0)), following)
     for segment in cutlass.range(select(crew == 0, _CREWS, crew), last + 1, _CREWS, unroll=1):
         offset, transition = _load_map(strip, segment)
-        MERGE_HANDOVER.sync()
+        merging_turn(crew).sync()
         state = _multiply_add(_terms_for(crew), transition, offset)
         if segment < last:
             _pass_on(state, following)
@@ -61,9 +61,10 @@ def _terms_for(crew: Int32) -> Int32:
 
 
 def _pass_on(state: Fragment, crew: Int32) -> None:
+    first = _terms_for(crew) + 16 * (opaque_thread_index() & (STRIP_THREADS - 1))
     for index, term in enumerate(pack_two_terms(state)):
-        store_vector(_terms_for(crew) + index * _TERM_BYTES + 16 * (thread_index() & (STRIP_THREADS - 1)), term)
-    MERGE_HANDOVER.sync()
+        store_vector(first + index * _TERM_BYTES, term)
+    merging_turn(crew).arrive()
 
 
 def _load_map(strip: Strip, segment: Int32) -> tuple[Fragment, list[list[Pair]]]:

@@ -17,7 +17,7 @@ from cula._plan.spec import Mma, PrefillSpec
 
 # Measured on an H200.
 _TWO_SWEEPS = Costs(alone=1780, crowded=2000, prescan=3100, merge_step=1050, split_setup=16000)
-_ONE_SWEEP = dataclasses.replace(_TWO_SWEEPS, prescan=2150)
+_ONE_SWEEP = dataclasses.replace(_TWO_SWEEPS, prescan=2100)
 
 
 def kda_rule(spec: PrefillSpec) -> Rule:
