@@ -139,7 +139,7 @@ class Cta:
         grid, launch = cluster.grid, cluster.grid.launch
         self.grid, self.cluster, self.rank = grid, cluster, rank
         self.index = tuple(map(int, np.multiply(cluster.index, launch.cluster) + place))
-        self.rules, self.votes = Rules(grid.warps, grid.registers), {}
+        self.rules, self.votes, self.waiting_places = Rules(grid.warps, grid.registers), {}, {}
         self.exited, self.too_early = False, launch.early
         start = (rank << RANK_SHIFT) + _SHARED_START
         self.region = start, launch.shared_bytes

@@ -15,8 +15,8 @@ from tests.inputs import CHUNK, make_inputs
 SEEDS = range(4)
 
 
-def run_ptx(body, ctas=1, seed=0, rows=1):
-    """Runs a cluster of one-warp CTAs. Returns `rows` x 32 words, where %rd0 points at each thread's first."""
+def run_ptx(body, ctas=1, seed=0, rows=1, warps=1):
+    """Runs a cluster of CTAs. Returns `rows` x 32 words, where %rd0 points at each thread's first."""
     words = np.arange(rows * 32, dtype=np.uint32)
     ptx = f""".entry toy(.param .u64 toy_param_0) {{
         ld.param.b64 %rd1, [toy_param_0];
@@ -24,7 +24,7 @@ def run_ptx(body, ctas=1, seed=0, rows=1):
         mad.lo.u32 thread, rank, 32, lane; mad.wide.u32 %rd0, thread, 4, %rd1; mad.lo.u32 own, lane, 4, base;
         {body}
         ret;\n}}\n"""
-    launch = Launch("toy", (ctas, 1, 1), (32, 1, 1), (ctas, 1, 1), 512, False, [np.int64(words.ctypes.data)])
+    launch = Launch("toy", (ctas, 1, 1), (32 * warps, 1, 1), (ctas, 1, 1), 512, False, [np.int64(words.ctypes.data)])
     Grid(ptx, launch, 32, map_tensors([(words.ctypes.data, words.nbytes)]), Settings.from_seed(seed, ctas)).run()
     return words.reshape(rows, 32).tolist()
 
@@ -80,6 +80,13 @@ def test_diverged_lanes_meet_again_wherever_their_code_lies():
         JOIN: shfl.sync.bfly.b32 x, x, 31, 31, -1; st.global.b32 [%rd0], x; ret;
         COUNT: add.u32 x, x, 1; setp.le.u32 p, x, lane; @p bra COUNT; bra JOIN;"""
     assert run_ptx(body) == [[0] * 16 + [*range(16, 0, -1)]]
+
+
+def test_a_whole_cta_may_not_wait_for_one_barrier_in_two_places():
+    body = "setp.lt.u32 p, lane, 32; @p bra FIRST; bar.sync 1, 64; ret; FIRST: bar.{} 1, 64;"
+    run_ptx(body.format("arrive"), warps=2)
+    with pytest.raises(ContractError, match="two places"):
+        run_ptx(body.format("sync"), warps=2)
 
 
 CLUSTER_SYNC = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
