@@ -102,9 +102,9 @@ def meet_warps(*operands, action):
             raise ContractError(f"there is no barrier {index} of {threads} threads")
         event = Meet(index, threads, waits=action != "arrive")
         name, phase = (cta.rank, index), cta.rules.phase(event.barrier)
-        if event.waits and threads == cta.grid.warps * WARP:
-            if cta.waiting_places.setdefault((index, phase), warp.position) != warp.position:
-                raise ContractError("the whole CTA waits for one barrier in two places, which synccheck refuses")
+        waits_for_all = event.waits and threads == cta.grid.warps * WARP
+        if waits_for_all and cta.waiting_places.setdefault((index, phase), warp.position) != warp.position:
+            raise ContractError("the whole CTA waits for one barrier in two places, which synccheck refuses")
         cta.cluster.races.release(name, phase, warp.clocks.publish(lanes), cumulative=False)
         if result is not None:
             cta.votes.setdefault((index, phase), []).extend(warp.registers["pred"][ballot, lanes].tolist())
