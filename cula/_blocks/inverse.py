@@ -29,7 +29,7 @@ def _invert_8(lower: Fragment) -> Fragment:
     inverse = below
     for step in range(1, 7):
         weight = shuffle(below[step % 2], (lane & 28) + step // 2)
-        inverse = [fma(weight, shuffle(value, (lane & 3) + 4 * step), value) for value in inverse]
+        inverse = [fma(weight, shuffle(value, 4 * step, own_bits=3), value) for value in inverse]
     return [select((lane >> 2) == 2 * (lane & 3) + index, 1.0, value) for index, value in enumerate(inverse)]
 
 

@@ -171,8 +171,9 @@ def warp_index() -> Int32:
     return Int32(cute.arch.make_warp_uniform(thread_index() >> 5))
 
 
-def shuffle(value: Any, lane: Any) -> Any:
-    return asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [type(value)], value, Int32(lane))[0]
+def shuffle(value: Any, lane: Any, own_bits: int = 0) -> Any:
+    """Reads `value` from `lane`, with the `own_bits` of that number taken from this lane's."""
+    return asm(f"shfl.sync.idx.b32 $0, $1, $2, {own_bits << 8 | 31}, -1;", [type(value)], value, Int32(lane))[0]
 
 
 def opaque_thread_index() -> Int32:

@@ -57,9 +57,11 @@ def store_blocks(address: Int32, blocks: Sequence[Pair], transposed: bool = Fals
 
 
 def store_fragment(tile: Tile, row: Any, column: int, fragment: Sequence[Pair]) -> None:
-    """Writes 16 rows."""
+    """Writes 16 rows of 16, 32 or 64 columns, from a multiple of that many on."""
+    # The swizzle is an exclusive or, so each further address is one instruction. ptxas would work each out in full.
+    first = tile.block(row, column)
     for step in range(len(fragment) // 4):
-        store_blocks(tile.block(row, column + 16 * step), fragment[4 * step : 4 * step + 4])
+        store_blocks(first ^ (2 * UNIT_BYTES * step), fragment[4 * step : 4 * step + 4])
 
 
 def load_transposed_fragment(tile: Tile, rows: int, column: Any) -> list[Pair]:

@@ -54,8 +54,8 @@ class Rule:
     """(strip, recurrence): chains the segments' maps. The whole CTA calls it, and may use the ring's tiles."""
     choose_chunk: Callable[..., Run] = lambda batch, cursor: peek_chunk(cursor)
     """(batch, cursor): the chunk to take at this step of the walk."""
-    load_notes: Callable[..., None] = lambda context, stage, chunk: None
-    """(context, stage, chunk): the moving warp loads what TMA cannot, into a stage that nothing else uses then."""
+    store_betas: Callable[..., None] = lambda recurrence, stage, words: None
+    """(recurrence, stage, words): takes each lane's beta as fetched, into a stage that nothing else uses then."""
     reads_queries: bool = True
 
     def __repr__(self) -> str:

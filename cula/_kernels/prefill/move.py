@@ -7,17 +7,18 @@ The moving warps store a consumed stage's output, and load the next chunk into i
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr, cute
+from cutlass import BFloat16, Constexpr, Int32, const_expr, cute
 
 from cula._blocks.sequences import element_index
 from cula._blocks.walk import Cursor, reach_chunk, skip_chunk
 from cula._device.barriers import fence_async_proxy, sync_warp
-from cula._device.memory import load_record, load_vector, prefetch_line, store_record, store_vector
+from cula._device.memory import fetch_floats, load_record, load_vector, prefetch_line, store_record, store_vector
 from cula._device.ptx import divide, lane_index, opaque_thread_index, select
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import Copy, Place, await_stores, load_tiles, store_tile
 from cula._kernels.prefill.context import Context
 from cula._kernels.prefill.ring import PREPARERS, Chunk, Stage
+from cula._plan.arguments import Numbers
 from cula._plan.spec import CHUNK
 
 MOVING_WARP = 3
@@ -36,8 +37,9 @@ def walking_warp(stages: int) -> int:
     return MOVING_WARP - 1 if _lag(stages) else MOVING_WARP
 
 
-def beta_address(context: Context, chunk: Chunk, row: Int32) -> Int64:
-    return chunk.betas + row * (context.operands.beta.token_stride * context.recurrence.beta_bytes)
+def _own_beta(context: Context, chunk: Chunk) -> Numbers:
+    size = context.recurrence.beta_bytes
+    return Numbers(chunk.betas + lane_index() * (context.operands.beta.token_stride * size), size)
 
 
 def walk_on(context: Context, stage: Stage, number: Int32) -> None:
@@ -54,14 +56,20 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
     stages = context.ring.stages
     lag = _lag(stages)
     following = context.ring.advance(prepared, stages - lag)
-    stage = following.next_lap()
+    stage, loads = following.next_lap(), (more != 0) & (number >= lag - stages)
+    betas = [Int32(0)] * 2
+    if const_expr(context.maps.g is not None):
+        if loads:
+            # First, because they take as long to arrive as all that follows takes to start.
+            chunk = following.read_chunk()
+            betas = fetch_floats(_own_beta(context, chunk), 0, 1, lane_index() < chunk.live_rows)
     if (number >= lag) & (more + lag > 0):
         stage.consumed.wait(stage.parity)
         fence_async_proxy()  # on behalf of the state's warps, whose serial chain it would lengthen
         if const_expr(not context.prescan):
             _store_output(context, stage)
-    if (more != 0) & (number >= lag - stages):
-        _load_chunk(context, following)
+    if loads:
+        _load_chunk(context, following, betas)
     else:
         await_stores()
 
@@ -79,17 +87,17 @@ def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
     store_record(ring.cursor, skip_chunk(cursor))
     if const_expr(context.maps.g is not None):
         if lane_index() < chunk.live_rows:
-            prefetch_line(beta_address(context, chunk, lane_index()))
+            prefetch_line(_own_beta(context, chunk).address)
     sync_warp()
 
 
 @cute.jit
-def _load_chunk(context: Constexpr[Context], stage: Stage) -> None:
+def _load_chunk(context: Constexpr[Context], stage: Stage, betas: list[Int32]) -> None:
     chunk = stage.read_chunk()
     *others, values = _list_copies(context, stage, chunk)
     if chunk.live_rows > 0:
         load_tiles(others, stage.loaded)
-    context.rule.load_notes(context, stage, chunk)
+    context.rule.store_betas(context.recurrence, stage, betas)
     await_stores()  # The output was in v's place.
     if chunk.live_rows > 0:
         load_tiles([values], stage.loaded)

@@ -41,7 +41,6 @@ def run_preparer(context: Constexpr[Context], preparer: Int32, warp: Int32) -> N
                     if chunk.run.head != head:
                         head, kept = chunk.run.head, rule.load_head(context.recurrence, chunk.run.head)
                 rule.prepare(context, stage, chunk, kept, preparer, warp)
-                fence_async_proxy()
                 stage.prepared.arrive()
         if (warp == walking_warp(ring.stages)) & (more != 0):
             walk_on(context, stage, number)
@@ -62,7 +61,7 @@ def run_recurrence(context: Constexpr[Context], warp: Int32) -> None:
     while cute.arch.make_warp_uniform(chunk.rows) != END:
         if chunk.source.kind != StateKind.NONE.value:
             state = scale_all(load_state(chunk.source, warp), rule.state_shift)
-        stage.prepared.wait(stage.parity)
+        _await_preparation(stage)
         state = rule.advance(context, stage, warp, state)
         stage.consumed.arrive()
         if chunk.sink.kind != StateKind.NONE.value:
@@ -82,7 +81,7 @@ def run_prescan(context: Context, warp: Int32) -> None:
 def _sweep(context: Constexpr[Context], scans: Constexpr[tuple[Scan, ...]], stage: Stage, warp: Int32) -> Stage:
     found, more = [scan.start(context, warp) for scan in scans], Int32(1)
     while more != 0:
-        stage.prepared.wait(stage.parity)
+        _await_preparation(stage)
         found = [scan.extend(context, stage, warp, rows) for scan, rows in zip(scans, found, strict=True)]
         more = Int32(cute.arch.make_warp_uniform(stage.read_chunk().run.sink.kind) == StateKind.NONE.value)
         stage.consumed.arrive()
@@ -99,6 +98,11 @@ def scan_offset(extend: Callable[..., Fragment], shift: float) -> Scan:
         write_scratch(map_address(context.scratch, context.ring.read_share().rank), warp, scale_all(state, 1 / shift))
 
     return Scan(lambda context, warp: [Float32(0)] * STATE_REGISTERS, extend, store)
+
+
+def _await_preparation(stage: Stage) -> None:
+    stage.prepared.wait(stage.parity)
+    fence_async_proxy()  # on behalf of the preparers, which set the pace
 
 
 def _await_load(stage: Stage) -> Run:

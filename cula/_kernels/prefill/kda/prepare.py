@@ -15,7 +15,7 @@ from cula._blocks.gate import ChannelGate, activate_beta, load_gate, log_decay, 
 from cula._blocks.inverse import invert, keep_lower
 from cula._blocks.norm import own_row, split_norm_factor, sum_squares
 from cula._device.barriers import NamedBarrier, sync_warp
-from cula._device.memory import load, load_float, load_vector, store, store_vector
+from cula._device.memory import load, load_vector, store, store_vector, widen_floats
 from cula._device.mma import Fragment
 from cula._device.ptx import (
     exp2,
@@ -43,9 +43,8 @@ from cula._kernels.prefill.kda.stage import (
     spare_tile,
 )
 from cula._kernels.prefill.meetings import inverting_warps, whole_preparer
-from cula._kernels.prefill.move import beta_address
 from cula._kernels.prefill.ring import Chunk
-from cula._plan.arguments import Numbers, Recurrence
+from cula._plan.arguments import Recurrence
 from cula._plan.spec import CHUNK, Gate, PrefillSpec
 
 
@@ -53,10 +52,8 @@ def load_channel_gate(kind: Gate, recurrence: Recurrence, head: Int32) -> Channe
     return load_gate(kind, recurrence, head, own_channel())
 
 
-def load_betas(context: Context, stage: KdaStage, chunk: Chunk) -> None:
-    token, recurrence = lane_index(), context.recurrence
-    raw = load_float(Numbers(beta_address(context, chunk, token), recurrence.beta_bytes), 0, token < chunk.live_rows)
-    store(stage.betas + 4 * token, activate_beta(raw, recurrence))
+def store_betas(recurrence: Recurrence, stage: KdaStage, words: list[Int32]) -> None:
+    store(stage.betas + 4 * lane_index(), activate_beta(widen_floats(words)[0], recurrence))
 
 
 @cute.jit

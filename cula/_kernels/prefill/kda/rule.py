@@ -9,7 +9,7 @@ from cula._blocks.planner import Costs
 from cula._kernels.prefill.context import Rule
 from cula._kernels.prefill.kda.advance import advance
 from cula._kernels.prefill.kda.merge import merge_strip
-from cula._kernels.prefill.kda.prepare import load_betas, load_channel_gate, prepare
+from cula._kernels.prefill.kda.prepare import load_channel_gate, prepare, store_betas
 from cula._kernels.prefill.kda.prescan import list_sweeps
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, lay_out_ring
 from cula._kernels.prefill.ring import first_that_fits
@@ -34,7 +34,7 @@ def kda_rule(spec: PrefillSpec) -> Rule:
         # The state needs 160 registers when `wgmma` holds a whole snapshot and both products, and otherwise 152.
         preparer_registers=96 if asynchronous else 104,
         load_head=functools.partial(load_channel_gate, spec.gate),
-        load_notes=load_betas,
+        store_betas=store_betas,
         prepare=prepare,
         advance=advance,
         sweeps=list_sweeps(side_by_side),
