@@ -25,11 +25,9 @@ _MOST_KEYS = 4096
 _MOST_FOR_A_KEY = 8
 _MOST_PLACEMENTS = 4096
 
-_address_of = Tensor.data_ptr
-
 
 class Shortcut:
-    """How to repeat a call. Its positions count the call's distinct tensors, then its new results, then None."""
+    """How to repeat a call. Its positions count the call's distinct tensors, then None, then its new results."""
 
     def __init__(
         self,
@@ -41,6 +39,7 @@ class Shortcut:
         written: Iterable[Any],
     ) -> None:
         """`launched` is what `launch` took. It and the others hold only `given`'s tensors, `results` and None."""
+        self.absent = [place for place, x in enumerate(given) if x is None]
         places: dict[int, int] = {}
         self.twins = [
             (place, first)
@@ -50,10 +49,10 @@ class Shortcut:
         self.pick_distinct = itemgetter(*places.values())
         distinct = self.pick_distinct(given)
         # Compares types, dtypes, devices, shapes, strides and `requires_grad` several times faster than Python.
-        self.matches = TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.guard = TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
         new = [x for x in results if x is not None and id(x) not in places]
-        positions = {id(x): position for position, x in enumerate((*distinct, *new, None))}
+        positions = {id(x): position for position, x in enumerate((*distinct, None, *new))}
         self.new_layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in new]
         self.pick_launched = itemgetter(*[positions[id(x)] for x in launched])
         self.pick_results = itemgetter(*[positions[id(x)] for x in results])
@@ -61,6 +60,17 @@ class Shortcut:
         self.written = [positions[id(x)] for x in written if id(x) in places]
         self.extents = [*map(extent, distinct)] if self.written else []
         self.device, self.launch = distinct[0].get_device(), launch
+
+    def match(self, tensors: Sequence[Any]) -> tuple[Tensor, ...] | None:
+        """The distinct tensors of a call with the same key, if they are like this one's."""
+        for place in self.absent:
+            if tensors[place] is not None:
+                return None
+        for place, first in self.twins:
+            if tensors[place] is not tensors[first]:
+                return None
+        distinct = self.pick_distinct(tensors)
+        return distinct if self.guard(*distinct) else None
 
     def admits(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Whether tensors of the right layouts lie where the kernel can use them."""
@@ -83,7 +93,7 @@ _placements: set[tuple] = set()
 
 
 def _key(tensors: Sequence[Any], settings: tuple) -> tuple:
-    return settings, tensors[0].shape, is_grad_enabled(), *map(type, tensors)
+    return settings, len(tensors), tensors[0].shape, is_grad_enabled()
 
 
 def find_shortcut(tensors: Sequence[Any], settings: tuple) -> tuple[Shortcut, tuple[Tensor, ...]] | None:
@@ -95,13 +105,8 @@ def find_shortcut(tensors: Sequence[Any], settings: tuple) -> tuple[Shortcut, tu
     except (AttributeError, TypeError):  # The checks will say what is wrong.
         return None
     for shortcut in candidates:
-        for place, first in shortcut.twins:
-            if tensors[place] is not tensors[first]:
-                break
-        else:
-            distinct = shortcut.pick_distinct(tensors)
-            if shortcut.matches(*distinct):
-                return shortcut, distinct
+        if distinct := shortcut.match(tensors):
+            return shortcut, distinct
     return None
 
 
@@ -110,7 +115,7 @@ def take_shortcut(tensors: Sequence[Any], settings: tuple) -> Results | None:
     if is_tracing() or not (found := find_shortcut(tensors, settings)):
         return None
     shortcut, distinct = found
-    addresses = [*map(_address_of, distinct)]
+    addresses = [*map(Tensor.data_ptr, distinct)]
     placement = (shortcut, *addresses)
     if placement not in _placements:
         if not shortcut.admits(distinct, addresses):
@@ -119,15 +124,14 @@ def take_shortcut(tensors: Sequence[Any], settings: tuple) -> Results | None:
             _placements.clear()
         _placements.add(placement)
 
-    everything: list[Any] = [*distinct]
+    everything = [*distinct, None]
+    addresses.append(0)
     previous_device = _exchange_device(shortcut.device)
     try:
-        for layout in shortcut.new_layouts:
-            result = allocate(*layout)
+        for shape, strides, dtype in shortcut.new_layouts:
+            result = allocate(shape, strides, dtype)
             everything.append(result)
-            addresses.append(_address_of(result))
-        everything.append(None)
-        addresses.append(0)
+            addresses.append(result.data_ptr())
         shortcut.launch(*shortcut.pick_launched(addresses))
     finally:
         _maybe_exchange_device(previous_device)
