@@ -22,7 +22,7 @@ from cula._launch.tensors import Launch, allocate
 Results = tuple[Tensor, Tensor | None]
 
 _MOST_KEYS = 4096
-_MOST_FOR_A_KEY = 8
+_MOST_FOR_A_KEY = 16
 _MOST_PLACEMENTS = 4096
 
 
@@ -134,7 +134,8 @@ def take_shortcut(tensors: Sequence[Any], settings: tuple) -> Results | None:
             addresses.append(result.data_ptr())
         shortcut.launch(*shortcut.pick_launched(addresses))
     finally:
-        _maybe_exchange_device(previous_device)
+        if previous_device != shortcut.device:
+            _maybe_exchange_device(previous_device)
     for position in shortcut.written:
         _increment_version((distinct[position],))
     return shortcut.pick_results(everything)
