@@ -1,7 +1,7 @@
 """What a CTA of the chunk kernel does, by its ticket.
 
-Tickets go out in the order of `Duty`, and a CTA waits only for lower ones. Their holders are running or done, so the
-kernel finishes on any number of free SMs.
+Tickets go out in the order of `Duty`, and a CTA waits only for lower ones and for bands that are claimed. Their holders
+are running or done, so the kernel finishes on any number of free SMs.
 """
 
 import enum
@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 
 from cula._blocks.sequences import find_sequence
-from cula._blocks.tables import STRIPS, Cut, Summary, find_scratch, read_entry
+from cula._blocks.tables import Cut, Summary, counter_address, find_scratch, read_entry, size_bands
 from cula._device.barriers import take_ticket
 from cula._device.memory import zero_record
 from cula._device.ptx import WARP, block_index, lane_index, minimum, select, wait_for_previous_kernel
@@ -22,17 +22,16 @@ from cula._plan.scratch import SHORTEST_WORTH_SPLITTING
 class Duty(enum.IntEnum):
     PRESCAN = 0
     LEAD = 1  # the first segment of a split job
-    MERGE = 2  # after which the CTA takes another ticket
-    MAIN = 3
-    NONE = 4
+    MAIN = 2
+    NONE = 3
 
 
 class Share(NamedTuple):
     duty: int
     rank: int
-    """Among the passes, the mergers or the CTAs of the main round."""
+    """Among the passes, or the CTAs of the main round."""
     awaited: int
-    """What the plan's count of `finished` must reach before this CTA touches a matrix."""
+    """How many passes and bands must be finished before this CTA loads a state."""
     planned: int
     """Otherwise a span is a sequence."""
     first: Cut
@@ -72,7 +71,7 @@ def take_share(batch: Batch, schedule: Schedule) -> Share:
     if schedule.scratch != 0:
         # Taken before it is known to be needed, which saves a trip to memory. Where no CTA waits, the grid's own
         # order spreads the jobs better.
-        taken = take_ticket(find_scratch(batch, schedule).summary)
+        taken = take_ticket(counter_address(find_scratch(batch, schedule), "next_ticket"))
         ticket = select((summary.leads | summary.levelled) != 0, taken, ticket)
     return find_share(batch, schedule, summary, ticket)
 
@@ -80,13 +79,10 @@ def take_share(batch: Batch, schedule: Schedule) -> Share:
 @cute.jit
 def find_share(batch: Batch, schedule: Schedule, summary: Summary, ticket: Int32) -> Share:
     passes = summary.prescans + summary.leads
-    before_main = passes + summary.mergers
-    duty = sum(Int32(ticket >= end) for end in (summary.prescans, passes, before_main, before_main + schedule.ctas))
+    duty = sum(Int32(ticket >= end) for end in (summary.prescans, passes, passes + schedule.ctas))
     rank, awaited, jobs = ticket, Int32(0), passes
-    if duty == Duty.MERGE.value:
-        rank, awaited = ticket - passes, passes * STRIPS
     if duty == Duty.MAIN.value:
-        rank, awaited, jobs = ticket - before_main, passes * STRIPS + summary.mergers, summary.jobs
+        rank, awaited, jobs = ticket - passes, passes + size_bands(summary, schedule.ctas)[0], summary.jobs
     first, last = Cut(rank, Int32(0)), Cut(minimum(rank + 1, jobs), Int32(0))
     if (duty == Duty.MAIN.value) & (summary.levelled != 0):
         cuts = find_scratch(batch, schedule).cuts

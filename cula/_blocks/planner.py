@@ -28,10 +28,10 @@ from cula._blocks.tables import (
     segment_pass,
     write_entry,
 )
-from cula._device.memory import store
+from cula._device.memory import store, zero_record
 from cula._device.ptx import WARP, divide, divide_up, maximum, minimum, select
 from cula._device.team import Team
-from cula._plan.arguments import Batch, Schedule
+from cula._plan.arguments import Batch, Schedule, Wide
 from cula._plan.scratch import SHORTEST_SEGMENT, Scratch
 from cula._plan.spec import CHUNK
 
@@ -50,6 +50,7 @@ class Costs:
     prescan: int
     """A chunk, in all its sweeps."""
     merge_step: int
+    """With few SMs merging. It takes as long again for each strip that every SM has."""
     split_setup: int
 
     @property
@@ -61,10 +62,12 @@ class Costs:
 class _Tally(NamedTuple):
     """What some sequences add to the tables."""
 
-    work: Int64
-    spans: Int32
-    prescans: Int32
-    splits: Int32
+    work: Wide
+    spans: int
+    prescans: int
+    splits: int
+    chains: int
+    """The splits that have a middle segment, and so need a merge."""
 
 
 def _add(a: _Tally, b: _Tally) -> _Tally:
@@ -106,7 +109,7 @@ def _tally(length: Int32, division: _Division = _WHOLE) -> _Tally:
     splits = Int32(division.segments > 1)
     spans = select(length < 0, 0, division.segments - splits)
     work = _count_chunks(length) - division.lead + _JOB_WORK * spans
-    return _Tally(Int64(work), spans, Int32(division.segments - 1 - splits), splits)
+    return _Tally(Int64(work), spans, Int32(division.segments - 1 - splits), splits, Int32(division.segments > 2))
 
 
 def _fits(tally: _Tally, heads: Int32, schedule: Schedule) -> Boolean:
@@ -130,7 +133,7 @@ def _choose_limit(
         for fewest_parts in cutlass.range(2, most_parts + 1, divide(Int32(team.size), lanes), unroll=1):
             parts = minimum(fewest_parts + divide(team.rank, lanes), most_parts)
             limit = _limit_for(costs, longest, parts)
-            change = _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
+            change = zero_record(_Tally)
             for index in cutlass.range(team.rank & (lanes - 1), batch.sequences, lanes, unroll=1):
                 length = find_sequence(batch, index).length
                 if forced | (_count_chunks(length) > limit):
@@ -140,7 +143,9 @@ def _choose_limit(
             waves = divide_up((change.prescans + change.splits) * batch.heads, schedule.ctas)
             first_round = Float32(waves) * limit * costs.prescan
             main_round = maximum(Float32(limit) * costs.alone, Float32(work + change.work) * each_chunk)
-            time = costs.split_setup + first_round + parts * costs.merge_step + main_round
+            crowding = Float32(change.chains * batch.heads * STRIPS) / schedule.ctas
+            merge = (parts - 2) * costs.merge_step * (1 + crowding)
+            time = costs.split_setup + first_round + merge + main_round
             saving = unsplit + select(forced, unsplit + 2 * costs.split_setup, 0.0) - time
             if _fits(change, batch.heads, schedule) & (saving >= 1):
                 best = maximum(best, (Int64(saving) << 10) + parts)
@@ -209,14 +214,14 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
     if schedule.map_capacity > 0:
         limit = _choose_limit(team, costs, batch, schedule, longest, team.sum([work])[1][0])
 
-    own = _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
+    own = zero_record(_Tally)
     for index in cutlass.range(first, last, unroll=1):
         length = _measure(batch, index)
         own = _add(own, _tally(length, _divide_sequence(costs, schedule, _count_chunks(length), limit)))
     before, total = map(_Tally._make, team.sum(list(own)))
     # Only overlapping sequences, from offsets that fall, can need more maps than the host allowed for.
     if not _fits(total, batch.heads, schedule):
-        last, total = first, _Tally(Int64(0), Int32(0), Int32(0), Int32(0))
+        last, total = first, zero_record(_Tally)
 
     for index in cutlass.range(first, last, unroll=1):
         length = _measure(batch, index)
@@ -224,7 +229,8 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
         if division.segments > 1:
             passes = before.prescans, total.prescans + before.splits
             split = Split(before.work, index, division.segments, limit, before.spans, *passes)
-            write_entry(scratch.splits, before.splits, split)
+            entry = select(division.segments > 2, before.chains, total.chains + before.splits - before.chains)
+            write_entry(scratch.splits, entry, split)
         elif length >= 0:
             write_entry(scratch.spans, before.spans, Span(before.work, index, 0, length, FROM_INITIAL))
         before = _add(before, _tally(length, division))
@@ -252,6 +258,5 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
                 store(handoff_flag(handoff_address(scratch, rank)), Int32(0))
             write_entry(scratch.cuts, rank, cut)
     if team.rank == 0:
-        prescans, leads = total.prescans * batch.heads, total.splits * batch.heads
-        mergers = select(prescans > 0, minimum(leads * STRIPS, schedule.ctas), 0)
-        write_entry(scratch.summary, 0, Summary(0, 0, prescans, leads, mergers, jobs, Int32(levelled)))
+        counts = (count * batch.heads for count in (total.prescans, total.splits, total.chains))
+        write_entry(scratch.summary, 0, Summary(0, 0, 0, *counts, jobs, Int32(levelled)))

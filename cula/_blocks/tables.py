@@ -16,21 +16,24 @@ from cula._plan.spec import HEAD_SIZE
 
 Entry = TypeVar("Entry", bound=tuple)
 
-STRIPS = HEAD_SIZE // 16  # of a matrix's rows: a warp holds one, and a merger chains one at a time
+STRIPS = HEAD_SIZE // 16  # of a matrix's rows: each of the state's warps holds one
+MOST_STRIPS = 4  # in a band, which is the rows of one job that a CTA merges together
 
 FROM_INITIAL = -1  # Any other `source` of a span is the pass that leaves its starting state.
 
 
 class Summary(NamedTuple):
-    """Two counters that the chunk kernel's CTAs share, and how many CTAs each duty needs."""
+    """Three counters that the chunk kernel's CTAs share, and how much there is of each kind of work."""
 
     next_ticket: int
+    next_band: int
     finished: int
-    """The warps that have stored their rows of a pass's matrix, and then also the mergers that are done."""
+    """The warps that have stored their rows of a pass's matrix, and then also their columns of a band."""
     prescans: int
     leads: int
     """The passes are the pre-scans, and then the first segment of each split."""
-    mergers: int
+    chains: int
+    """The split jobs that need a merge. Their splits are listed first."""
     jobs: int
     """Of the main round."""
     levelled: int
@@ -83,8 +86,15 @@ def write_entry(table: int, index: int, entry: tuple) -> None:
     store_record(table + Int64(index) * RECORD_BYTES, entry)
 
 
-def finished_counter(scratch: Scratch) -> Int64:
-    return scratch.summary + 4 * Summary._fields.index("finished")
+def size_bands(summary: Summary, ctas: Int32) -> tuple[Int32, Int32]:
+    """Returns their number, and the strips in each. Each loads all of every F, so they grow to fit the CTAs."""
+    strips = summary.chains * STRIPS
+    doublings = sum(Int32(strips >> done > ctas) for done in range(MOST_STRIPS.bit_length() - 1))
+    return strips >> doublings, Int32(1) << doublings
+
+
+def counter_address(scratch: Scratch, name: str) -> Int64:
+    return scratch.summary + 4 * Summary._fields.index(name)
 
 
 def map_address(scratch: Scratch, slot: Int32) -> Int64:

@@ -49,10 +49,15 @@ _SIZE_SUFFIXES = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 def load_if(present: Boolean | bool, address: Int64, size: int, default: Any = 0) -> list[Int32]:
     """Loads 2, 4, 8 or 16 bytes of global memory into words, without a branch."""
-    count = max(size // 4, 1)
+    return reload_if(present, address, size, [Int32(default)] * max(size // 4, 1))
+
+
+def reload_if(present: Boolean | bool, address: Int64, size: int, words: Sequence[Int32]) -> list[Int32]:
+    """The same, in place of `words`."""
+    count = len(words)
     load = f"@p ld.global.{_SIZE_SUFFIXES[size]} {registers(0, count)}, [${count}];"
     text = f"{{ .reg .pred p; setp.ne.s32 p, ${count + 1}, 0; {load} }}"
-    return asm(text, (), address, Int32(present), tied=[Int32(default)] * count)
+    return asm(text, (), address, Int32(present), tied=words)
 
 
 def load_bf16(present: Boolean | bool, address: Int64, count: int) -> list[Float32]:
@@ -75,6 +80,11 @@ def fetch_floats(numbers: Numbers, index: Any, count: int, present: Boolean | bo
     present = Boolean(present) & (numbers.address != 0)
     # Each width has its own registers: two loads into one would wait for each other, though only one is executed.
     return [word for size in (4, 2) for word in load_if(present & (numbers.item_bytes == size), address, count * size)]
+
+
+def no_floats(count: int) -> list[Int32]:
+    """What `fetch_floats` gives where nothing is present."""
+    return [Int32(0)] * (count + (count + 1) // 2)
 
 
 def widen_floats(words: Sequence[Int32]) -> list[Float32]:

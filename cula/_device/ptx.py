@@ -65,6 +65,18 @@ def pin(values: Sequence[Any]) -> list:
     return asm("", tied=values)
 
 
+def divide_schedule() -> None:
+    """A branch that is never taken. Unlike `pin`, it also keeps ptxas from moving instructions across."""
+    text = """{
+        .reg .pred none;
+        .reg .b32 lanes;
+        AGAIN: activemask.b32 lanes;
+        setp.eq.s32 none, lanes, 0;
+        @none bra AGAIN;
+    }"""
+    asm(text)
+
+
 def _compute(text: str, result: type, *operands: Any) -> Any:
     return asm(text, [result], *operands, pure=True)[0]
 

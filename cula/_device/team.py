@@ -13,7 +13,7 @@ from cula._device.ptx import WARP, lane_index, maximum, select, thread_index
 
 TEAM_THREADS = 256
 _WARPS = TEAM_THREADS // WARP
-_MOST_VALUES = 4  # in one sum
+_MOST_VALUES = 5  # in one sum
 TEAM_SHARED_BYTES = 8 * _MOST_VALUES * _WARPS
 
 

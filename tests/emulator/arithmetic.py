@@ -98,6 +98,14 @@ def vote(result, source, members, *, mode):
     return step
 
 
+@translates(r"activemask\.b32")
+def active_mask(result):
+    def step(warp, lanes):
+        warp.registers["u32"][result, lanes] = warp.active
+
+    return step
+
+
 @translates(r"redux\.sync\.(?P<mode>add|min|max|and|or|xor)\.(?P<kind>[bsu]32)", Flow.COLLECTIVE)
 def reduce_lanes(result, source, members, *, mode, kind):
     combine = find_integer_operation(f"{mode}.{kind}").function

@@ -9,13 +9,13 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from cula._blocks.duties import Duty, Share, find_share, read_summary
 from cula._blocks.planner import Costs, make_plan
-from cula._blocks.state_io import STATE_WARPS
+from cula._blocks.tables import MOST_STRIPS, STRIPS, Split, Summary
 from cula._blocks.walk import END, Run, peek_chunk, reach_chunk, skip_chunk, start_walk
 from cula._device.memory import load_record, record_bytes, store_record, zero_record
 from cula._kernels.prefill.kda.rule import kda_rule
 from cula._kernels.prefill.lightning import lightning_rule
 from cula._plan.arguments import Batch, Checkpoints, Numbers, Schedule, StateKind, States
-from cula._plan.scratch import MATRIX_BYTES, lay_out, size_scratch
+from cula._plan.scratch import MATRIX_BYTES, RECORD_BYTES, lay_out, size_scratch
 from cula._plan.spec import Gate, LightningSpec, Mma, PrefillSpec
 
 KDA, *_ = RULES = [
@@ -131,18 +131,29 @@ def plan_and_walk(
         end = next(start + hit[0] for start in range(0, len(log), 512) if len(hit := _ends(log[start : start + 512])))
         return log[:end].copy()
 
-    walks, finished = {duty: [] for duty in Duty}, 0
-    while sum(map(len, walks.values())) - len(walks[Duty.MERGE]) < map_capacity + ctas:
-        find(batch, schedule, sum(map(len, walks.values())), share.ctypes.data)
+    walks, waits = {duty: [] for duty in Duty}, set()
+    for ticket in range(map_capacity + ctas):
+        find(batch, schedule, ticket, share.ctypes.data)
         duty, _, awaited, *_ = share.tolist()
-        assert awaited <= finished, "a CTA may wait only for lower tickets"
-        assert awaited == finished or duty != Duty.MAIN, "the main round waits for every pass and merger"
-        finished += {Duty.PRESCAN: STATE_WARPS, Duty.LEAD: STATE_WARPS, Duty.MERGE: 1}.get(duty, 0)
+        if duty == Duty.MAIN:
+            waits.add(awaited - len(walks[Duty.PRESCAN]) - len(walks[Duty.LEAD]))
         walk = {Duty.PRESCAN: walk_prescan, Duty.LEAD: walk_main, Duty.MAIN: walk_main}.get(duty)
         walks[duty].append(walk and chunks_of(walk))
     assert len(walks[Duty.PRESCAN]) <= ctas, "each needs a handoff's room for its F"
+    (bands,) = waits  # All of the main round waits for those, and for the passes, whose tickets are lower.
+    if size:
+        tables = memory[scratch.summary - scratch.handoffs :].view(np.int32)
+        _check_chains(tables, (scratch.splits - scratch.summary) // 4, heads, bands)
     assert len(walks[Duty.MAIN]) == ctas, "the grid must reach the last ticket"
     return Walks(walks[Duty.PRESCAN], walks[Duty.LEAD], walks[Duty.MAIN], scratch)
+
+
+def _check_chains(tables, first_split, heads, bands):
+    summary, entry = Summary(*tables[: len(Summary._fields)]), RECORD_BYTES // 4
+    segments = tables[first_split + 1 + Split._fields.index("segments") :: entry][: summary.leads // heads]
+    chains = summary.chains // heads
+    assert (segments[:chains] > 2).all() and (segments[chains:] == 2).all(), "splits that need a merge come first"
+    assert summary.chains * STRIPS in (bands, 2 * bands, MOST_STRIPS * bands), "the bands must tile those jobs"
 
 
 def _ends(chunks):

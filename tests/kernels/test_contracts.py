@@ -19,11 +19,11 @@ from tests.kernels.contracts.barriers import Arrive, Copy, Expect, Init, Meet, W
 LOAD = r"cp\.async\.bulk\.tensor\S*complete_tx"
 SCRATCH = lay_out(1 << 20, sequences=1, ctas=1, map_capacity=3)
 
-# The plans that give CTA 0 each duty. A merger goes on to the main round.
+# The plans that give CTA 0 each duty. A merge comes before its main round.
 SUMMARIES = {
-    "main": Summary(0, 0, prescans=0, leads=0, mergers=0, jobs=1, levelled=0),
-    "prescan": Summary(0, 0, prescans=2, leads=1, mergers=1, jobs=1, levelled=0),
-    "merge": Summary(3, 0, prescans=2, leads=1, mergers=1, jobs=1, levelled=0),
+    "main": Summary(0, 0, 0, prescans=0, leads=0, chains=0, jobs=1, levelled=0),
+    "prescan": Summary(0, 0, 0, prescans=2, leads=1, chains=1, jobs=1, levelled=0),
+    "merge": Summary(3, 0, 0, prescans=2, leads=1, chains=1, jobs=1, levelled=0),
 }
 
 

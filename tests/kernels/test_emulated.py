@@ -46,6 +46,19 @@ def test_splitting_into_four_segments_or_more(device):
         check_kernel(inputs, splits=[True])
 
 
+@pytest.mark.parametrize(
+    ("sms", "heads", "offsets"),
+    [(3, 1, [0, 39 * CHUNK + 7]), (8, 2, [0, 8 * CHUNK, 31 * CHUNK + 7])],
+    ids=["four strips", "two strips, beside a split with no map"],
+)
+def test_merging_in_bands(sms, heads, offsets):
+    assert len(plan_and_walk(offsets, heads, ctas=sms, split=True).prescan) >= 2 * heads
+    inputs = inputs_of(heads=heads, offsets=offsets)
+    set_log_decay(inputs, BOUNDED, -1e-3)
+    with emulate(sms=sms, seed=sms):
+        check_kernel(inputs, splits=[True])
+
+
 def test_short_sequences_do_not_wait_for_the_plan():
     inputs = inputs_of(SHORTEST_WORTH_SPLITTING, offsets=[0, 40, 75])
     with emulate(sms=2):

@@ -50,6 +50,7 @@ def sweep_kernel(rule: Constexpr[Rule], along: Sweep, against: Sweep, recurrence
 def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence) -> None:
     ring = Ring(shared_start(alignment=1024), rule.layout)
     unplanned = zero_record(Schedule)._replace(ctas=sweep.batch.sequences * sweep.batch.heads)
+    rule = dataclasses.replace(rule, preparer_registers=104, merge_band=None)
     context = Context(rule, *sweep, recurrence, unplanned, ring)
     open_ring(context)
     take_duty(context)
@@ -59,7 +60,6 @@ def _sweep(rule: Rule, sweep: Sweep, recurrence: Recurrence) -> None:
 def _along(rule: Rule) -> Rule:
     return dataclasses.replace(
         rule,
-        preparer_registers=112,
         choose_chunk=_end_groups,
         prepare=_prepare_along,
         advance=_find_errors,
@@ -71,7 +71,6 @@ def _against(rule: Rule) -> Rule:
     return dataclasses.replace(
         rule,
         state_shift=1 / STATE_SHIFT,  # Unlike the state, it is read through plain tiles and updated by anchored ones.
-        preparer_registers=104,
         choose_chunk=_mirror,
         prepare=_prepare_against,
         advance=_retreat,

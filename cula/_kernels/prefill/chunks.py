@@ -7,15 +7,14 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 from cula._blocks.duties import Duty, await_plan, take_share
 from cula._blocks.sequences import element_index, load_offset
 from cula._blocks.state_io import STATE_WARPS
-from cula._blocks.tables import finished_counter
 from cula._blocks.walk import start_walk
-from cula._device.barriers import await_flag, fence_async_proxy, raise_flag
+from cula._device.barriers import fence_async_proxy
 from cula._device.memory import shared_start, store_record, store_vector
 from cula._device.ptx import WARP, WARPGROUP, divide, maximum, pin, thread_index, warp_index
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import prefetch_tensor_maps
 from cula._kernels.prefill.context import Context, Rule, TensorMaps
-from cula._kernels.prefill.merge import merge
+from cula._kernels.prefill.merge import await_finished, merge, report_finished
 from cula._kernels.prefill.ring import PREPARERS, Ring
 from cula._kernels.prefill.roles import run_preparer, run_prescan, run_recurrence
 from cula._plan.arguments import Batch, Operands, Recurrence, Schedule, Tokens
@@ -66,12 +65,8 @@ def _start(context: Constexpr[Context]) -> None:
     duty = take_duty(_afresh(dataclasses.replace(context, schedule=schedule)))
     if duty == Duty.PRESCAN.value:
         run_roles(dataclasses.replace(context, prescan=True))
-    else:
-        while duty == Duty.MERGE.value:
-            merge(_afresh(context))
-            duty = take_duty(_afresh(context))
-        if duty != Duty.NONE.value:
-            run_roles(context)
+    elif duty != Duty.NONE.value:
+        run_roles(context)
 
 
 def _afresh(context: Context) -> Context:
@@ -87,12 +82,12 @@ def run_roles(context: Constexpr[Context]) -> None:
         cute.arch.setmaxregister_increase(_REGISTERS_OF_BOTH - preparer_registers)
         if const_expr(context.prescan):
             run_prescan(context, warp)
-            raise_flag(finished_counter(context.scratch))
+            report_finished(context)
         else:
             _begin_round(context, warp)
             run_recurrence(context, warp)
             if context.ring.read_share().duty == Duty.LEAD.value:
-                raise_flag(finished_counter(context.scratch))
+                report_finished(context)
     else:
         cute.arch.setmaxregister_decrease(preparer_registers)
         run_preparer(context, (warp - STATE_WARPS) >> 2, warp & 3)
@@ -100,12 +95,16 @@ def run_roles(context: Constexpr[Context]) -> None:
 
 @cute.jit
 def _begin_round(context: Constexpr[Context], warp: Int32) -> None:
-    """Only the state's warps wait for the merge, so the ring fills meanwhile. They meet before they load a state."""
+    """The state's warps do this while the ring fills. They meet before they load a state."""
     share = context.ring.read_share()
     if share.duty == Duty.MAIN.value:
         _zero_unused_rows(context.batch, context.operands.out, share.rank, context.schedule.ctas)
-        if (warp == 0) & (share.awaited > 0):
-            await_flag(finished_counter(context.scratch), share.awaited)
+    if const_expr(context.rule.merge_band is not None):
+        if share.awaited > 0:
+            merge(_afresh(context), warp)
+        context.ring.returned.arrive()
+        if share.awaited > 0:
+            await_finished(context, warp, share.awaited)
 
 
 def _initialize_barriers(ring: Ring) -> None:
@@ -115,6 +114,7 @@ def _initialize_barriers(ring: Ring) -> None:
         stage.prepared.initialize(warps=WARPGROUP // WARP)
         stage.consumed.initialize(warps=STATE_WARPS)
     ring.turn.initialize(warps=1)
+    ring.returned.initialize(warps=STATE_WARPS)
     fence_async_proxy()
 
 

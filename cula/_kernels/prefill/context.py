@@ -50,8 +50,8 @@ class Rule:
     sweeps: tuple[tuple[Scan, ...], ...]
     """A pre-scan goes through its segment once for each, with those scans side by side."""
     prescan_preparer_registers: int
-    merge_strip: Callable[..., None]
-    """(strip, recurrence): chains the segments' maps. The whole CTA calls it, and may use the ring's tiles."""
+    merge_band: Callable[..., None] | None
+    """(context, band): chains the segments' maps, in the state's warps. None if nothing is ever split."""
     choose_chunk: Callable[..., Run] = lambda batch, cursor: peek_chunk(cursor)
     """(batch, cursor): the chunk to take at this step of the walk."""
     store_betas: Callable[..., None] = lambda recurrence, stage, words: None

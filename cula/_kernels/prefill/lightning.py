@@ -26,7 +26,6 @@ from cula._device.ptx import (
     pack,
     scale_all,
     select,
-    thread_index,
     unpack,
 )
 from cula._device.tiles import Tile, load_transposed_fragment, store_fragment, store_transposed_fragment
@@ -34,7 +33,7 @@ from cula._device.vectors import load_column_scales, scale_columns, store_column
 from cula._kernels.prefill.blank import blank_rows
 from cula._kernels.prefill.context import Context, Rule
 from cula._kernels.prefill.meetings import whole_preparer
-from cula._kernels.prefill.merge import STRIP_THREADS, Strip
+from cula._kernels.prefill.merge import Band
 from cula._kernels.prefill.ring import (
     COMMON_NOTES_BYTES,
     COMMON_TILE_BYTES,
@@ -89,7 +88,7 @@ def lightning_rule(spec: LightningSpec) -> Rule:
         advance=_advance,
         sweeps=((scan_offset(_extend_offset, 1.0),),),  # F is a power of λ.
         prescan_preparer_registers=_REGISTERS,
-        merge_strip=_merge_strip,
+        merge_band=_merge_band,
     )
 
 
@@ -169,13 +168,14 @@ def _extend_offset(context: Context, stage: LightningStage, warp: Int32, state: 
 
 
 @cute.jit
-def _merge_strip(strip: Constexpr[Strip], recurrence: Recurrence) -> None:
-    decay = _power(_load_head(recurrence, strip.head), strip.split.chunks * CHUNK)
-    state = strip.load(Int32(0))
-    last = select(thread_index() < STRIP_THREADS, strip.split.segments - 2, 0)
-    for first in cutlass.range(1, last + 1, _MERGED_AT_ONCE, unroll=1):
-        offsets = [strip.load(minimum(first + step, last)) for step in range(_MERGED_AT_ONCE)]
-        for step in cutlass.range_constexpr(_MERGED_AT_ONCE):
-            state = [fma(value, decay, offset) for value, offset in zip(state, offsets[step], strict=True)]
-            if first + step <= last:
-                strip.store(first + step, state)
+def _merge_band(context: Constexpr[Context], band: Constexpr[Band]) -> None:
+    decay = _power(_load_head(context.recurrence, band.head), band.split.chunks * CHUNK)
+    last = band.split.segments - 2
+    for strip in cutlass.range(band.strips, unroll=1):
+        state = band.load(Int32(0), strip)
+        for first in cutlass.range(1, last + 1, _MERGED_AT_ONCE, unroll=1):
+            offsets = [band.load(minimum(first + step, last), strip) for step in range(_MERGED_AT_ONCE)]
+            for step in cutlass.range_constexpr(_MERGED_AT_ONCE):
+                state = [fma(value, decay, offset) for value, offset in zip(state, offsets[step], strict=True)]
+                if first + step <= last:
+                    band.store(first + step, strip, state)

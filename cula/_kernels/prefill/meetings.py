@@ -19,7 +19,4 @@ def inverting_warps(preparer: Int32) -> NamedBarrier:
 # Holds the state's warps behind the one that waits for the merge, and behind the first chunk's record.
 FIRST_DESCRIBED = NamedBarrier(1 + 2 * PREPARERS, (1 + STATE_WARPS) * WARP)
 
-
-def merging_turn(crew: Int32) -> NamedBarrier:
-    """The other crew only arrives: synccheck refuses a CTA whose warps wait for one barrier in two places."""
-    return NamedBarrier(2 + 2 * PREPARERS + crew, 2 * STATE_WARPS * WARP)
+STATE_CREW = NamedBarrier(2 + 2 * PREPARERS, STATE_WARPS * WARP)

@@ -1,64 +1,92 @@
 """The merge: S <- S F + B through the segments of each split job, which gives every segment its true start.
 
-Rows of S are independent, so a CTA takes a strip of 16, and each of its warps 16 columns of that.
+Rows of S are independent, so a job is merged in bands of them. The state's warps of the main round do that while their
+ring fills. They claim a band at a time, so none is left to a CTA that has yet to start.
 """
 
 from dataclasses import dataclass
 
 from cutlass import Constexpr, Int32, cute
 
-from cula._blocks.state_io import read_scratch, write_scratch
-from cula._blocks.tables import STRIPS, Split, Summary, finished_counter, map_address, read_entry, segment_pass
-from cula._device.barriers import await_flag, fence_async_proxy, raise_flag
+from cula._blocks.state_io import STATE_WARPS, read_scratch, write_scratch
+from cula._blocks.tables import (
+    STRIPS,
+    Split,
+    Summary,
+    counter_address,
+    map_address,
+    read_entry,
+    segment_pass,
+    size_bands,
+)
+from cula._device.barriers import await_flag, fence_async_proxy, raise_flag, take_ticket
+from cula._device.memory import load, store
 from cula._device.mma import Fragment
-from cula._device.ptx import WARP, divide, thread_index, warp_index
+from cula._device.ptx import divide
 from cula._kernels.prefill.context import Context
+from cula._kernels.prefill.meetings import STATE_CREW
 from cula._plan.scratch import Scratch
-
-STRIP_THREADS = STRIPS * WARP
-
-
-def own_block() -> Int32:
-    return (thread_index() >> 5) & (STRIPS - 1)
 
 
 @dataclass(frozen=True)
-class Strip:
-    """Of one split job. Each segment's matrix is its B, until the merge replaces that with the state after it."""
+class Band:
+    """Strips of one split job. A segment's matrix is its B, until the merge replaces that with the state after it."""
 
     scratch: Scratch
     heads: Int32
     split: Split
     head: Int32
-    index: Int32
+    first_strip: Int32
+    strips: Int32
+    warp: Int32
+    """Each takes 16 columns."""
 
     def slot(self, segment: Int32) -> Int32:
         return segment_pass(self.split, segment) * self.heads + self.head
 
-    def load(self, segment: Int32) -> Fragment:
+    def load(self, segment: Int32, strip: Int32) -> Fragment:
         """The warp's 16 x 16 block."""
-        return read_scratch(map_address(self.scratch, self.slot(segment)), self.index, 16 * own_block(), 16)
+        return read_scratch(map_address(self.scratch, self.slot(segment)), self.first_strip + strip, 16 * self.warp, 16)
 
-    def store(self, segment: Int32, state: Fragment) -> None:
-        write_scratch(map_address(self.scratch, self.slot(segment)), self.index, state, 16 * own_block())
+    def store(self, segment: Int32, strip: Int32, state: Fragment) -> None:
+        write_scratch(map_address(self.scratch, self.slot(segment)), self.first_strip + strip, state, 16 * self.warp)
 
 
 @cute.jit
-def merge(context: Constexpr[Context]) -> None:
-    """Call it from the whole CTA, before its ring is in use."""
-    scratch, heads, share = context.scratch, context.batch.heads, context.ring.read_share()
-    strips = read_entry(Summary, scratch.summary).leads * STRIPS
-    if warp_index() == 0:
-        await_flag(finished_counter(scratch), share.awaited)
-    cute.arch.sync_threads()
-    for item in range(share.rank, strips, context.schedule.ctas):
-        job = divide(item, STRIPS)
+def merge(context: Constexpr[Context], warp: Int32) -> None:
+    """Returns when every band is claimed, and the ring's borrowed tiles are free for TMA."""
+    scratch, heads = context.scratch, context.batch.heads
+    summary = read_entry(Summary, scratch.summary)
+    bands, strips = size_bands(summary, context.schedule.ctas)
+    claimed = _claim_band(context, warp)
+    while claimed < bands:
+        job = divide(claimed * strips, STRIPS)
         number = divide(job, heads)
         split = read_entry(Split, scratch.splits, number)
-        if split.segments > 2:
-            strip = Strip(scratch, heads, split, job - number * heads, item & (STRIPS - 1))
-            context.rule.merge_strip(strip, context.recurrence)
+        await_finished(context, warp, summary.prescans + summary.leads)
+        STATE_CREW.sync()
+        band = Band(scratch, heads, split, job - number * heads, claimed * strips & (STRIPS - 1), strips, warp)
+        context.rule.merge_band(context, band)
+        report_finished(context)
+        claimed = _claim_band(context, warp)
     fence_async_proxy()
-    cute.arch.sync_threads()
-    if warp_index() == 1:  # The first is about to take a ticket.
-        raise_flag(finished_counter(scratch))
+
+
+@cute.jit
+def _claim_band(context: Constexpr[Context], warp: Int32) -> Int32:
+    if warp == 0:
+        store(context.ring.claim, take_ticket(counter_address(context.scratch, "next_band")))
+    STATE_CREW.sync()
+    return cute.arch.make_warp_uniform(load(Int32, context.ring.claim))
+
+
+def report_finished(context: Context) -> None:
+    """Each of the state's warps calls it when it has stored its part of a pass or of a band."""
+    raise_flag(counter_address(context.scratch, "finished"))
+
+
+@cute.jit
+def await_finished(context: Constexpr[Context], warp: Int32, count: Int32) -> None:
+    """Only one of the state's warps waits, so they must meet next."""
+    if warp == 0:
+        await_flag(counter_address(context.scratch, "finished"), count * STATE_WARPS)

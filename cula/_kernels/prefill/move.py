@@ -12,7 +12,15 @@ from cutlass import BFloat16, Constexpr, Int32, const_expr, cute
 from cula._blocks.sequences import element_index
 from cula._blocks.walk import Cursor, reach_chunk, skip_chunk
 from cula._device.barriers import fence_async_proxy, sync_warp
-from cula._device.memory import fetch_floats, load_record, load_vector, prefetch_line, store_record, store_vector
+from cula._device.memory import (
+    fetch_floats,
+    load_record,
+    load_vector,
+    no_floats,
+    prefetch_line,
+    store_record,
+    store_vector,
+)
 from cula._device.ptx import divide, lane_index, opaque_thread_index, select
 from cula._device.tiles import UNIT_BYTES
 from cula._device.tma import Copy, Place, await_stores, load_tiles, store_tile
@@ -57,7 +65,7 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
     lag = _lag(stages)
     following = context.ring.advance(prepared, stages - lag)
     stage, loads = following.next_lap(), (more != 0) & (number >= lag - stages)
-    betas = [Int32(0)] * 2
+    betas = no_floats(1)
     if const_expr(context.maps.g is not None):
         if loads:
             # First, because they take as long to arrive as all that follows takes to start.
@@ -69,6 +77,9 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
         if const_expr(not context.prescan):
             _store_output(context, stage)
     if loads:
+        if const_expr(context.rule.merge_band is not None and not context.prescan):
+            if number == lag - 1:  # the last stage's first chunk
+                context.ring.returned.wait(Int32(0))
         _load_chunk(context, following, betas)
     else:
         await_stores()

@@ -41,7 +41,9 @@ def place(start: int, **sizes: int) -> tuple[dict[str, int], int]:
 
 
 _NOTES, COMMON_NOTES_BYTES = place(0, even=record_bytes(Chunk), odd=record_bytes(Chunk), barriers=3 * BARRIER_BYTES)
-_WALK, _WALK_BYTES = place(0, cursor=record_bytes(Cursor), share=record_bytes(Share), turn=BARRIER_BYTES)
+_WALK, _WALK_BYTES = place(
+    0, cursor=record_bytes(Cursor), share=record_bytes(Share), barriers=2 * BARRIER_BYTES, claim=4
+)
 COMMON_TILE_BYTES = 3 * TILE_BYTES
 
 
@@ -156,4 +158,19 @@ class Ring:
     @property
     def turn(self) -> Barrier:
         """Its phase n ends when chunk n has been described, and the cursor is free."""
-        return Barrier(self._walk + _WALK["turn"])
+        return Barrier(self._walk + _WALK["barriers"])
+
+    @property
+    def borrowed_tiles(self) -> Int32:
+        """The last stage's, which the merge has before its first chunk."""
+        return self.stage(Int32(self.stages - 1)).tiles
+
+    @property
+    def returned(self) -> Barrier:
+        """Its one phase ends when those are free."""
+        return Barrier(self.turn.address + BARRIER_BYTES)
+
+    @property
+    def claim(self) -> Int32:
+        """The number of the band that the merge has taken."""
+        return self._walk + _WALK["claim"]

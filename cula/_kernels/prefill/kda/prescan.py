@@ -7,7 +7,7 @@ from cutlass import Float32, Int32
 from cula._blocks.state_io import identity_times
 from cula._blocks.tables import transition_address
 from cula._device.mma import Backend, Fragment, Operand
-from cula._device.ptx import fma, pack, pin, reciprocal, scale_all
+from cula._device.ptx import divide_schedule, fma, pack, pin, reciprocal, scale_all
 from cula._device.vectors import load_column_scales, scale_columns
 from cula._kernels.prefill.context import Context, Scan
 from cula._kernels.prefill.kda.advance import find_residuals, load_values, start_solving, start_update
@@ -47,9 +47,8 @@ def _extend_transition(alone: bool, context: Context, stage: KdaStage, warp: Int
     updated: Fragment = []
     for column in range(0, HEAD_SIZE, width):
         if alone and column:
-            # Passes at once. Without a branch here, ptxas would start every product before it adds any, and spill.
             updated = pin(updated)
-            stage.prepared.wait(stage.parity)
+            divide_schedule()  # Else ptxas would start every product before it adds any, and spill.
         update = mma.start(writes, Operand(stage.final_k, width, column, transposed=True), CHUNK)
         decays = load_column_scales(stage.decay + 4 * column, width)
         terms = zip(_columns(state, column, width), decays, mma.finish(update), strict=True)

@@ -8,22 +8,22 @@ from cutlass import BFloat16, Float32
 from cula._blocks.planner import Costs
 from cula._kernels.prefill.context import Rule
 from cula._kernels.prefill.kda.advance import advance
-from cula._kernels.prefill.kda.merge import merge_strip
+from cula._kernels.prefill.kda.merge import merge_band
 from cula._kernels.prefill.kda.prepare import load_channel_gate, prepare, store_betas
 from cula._kernels.prefill.kda.prescan import list_sweeps
 from cula._kernels.prefill.kda.stage import STATE_SHIFT, lay_out_ring
 from cula._kernels.prefill.ring import first_that_fits
 from cula._plan.spec import Mma, PrefillSpec
 
-# Measured on an H200.
-_TWO_SWEEPS = Costs(alone=1780, crowded=2000, prescan=3100, merge_step=1050, split_setup=16000)
-_ONE_SWEEP = dataclasses.replace(_TWO_SWEEPS, prescan=2100)
+# Measured on an H100.
+_ONE_SWEEP = Costs(alone=1780, crowded=2000, prescan=2100, merge_step=950, split_setup=13500)
+_TWO_SWEEPS = dataclasses.replace(_ONE_SWEEP, prescan=3300)
 
 
 def kda_rule(spec: PrefillSpec) -> Rule:
     layouts = (lay_out_ring(stages, spec.steep) for stages in (5, 2))
     asynchronous = spec.mma is Mma.WARPGROUP
-    # B and F in one sweep prepare each chunk once. Only the leanest preparer leaves them the registers.
+    # B and F in one sweep prepare each chunk once. `mma.sync`'s operands would not leave them the registers.
     side_by_side = asynchronous and not spec.steep and spec.gate_bytes == 2
     return Rule(
         spec=spec,
@@ -39,5 +39,5 @@ def kda_rule(spec: PrefillSpec) -> Rule:
         advance=advance,
         sweeps=list_sweeps(side_by_side),
         prescan_preparer_registers=80 if side_by_side else 104,
-        merge_strip=merge_strip,
+        merge_band=merge_band,
     )

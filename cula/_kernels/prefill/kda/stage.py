@@ -30,6 +30,8 @@ DEEPEST_TOKEN = -125.0  # below this, a token's own decay underflows
 # The state is held times this, so that its products with anchored tiles stay in range.
 STATE_SHIFT = 2.0**-58
 
+STAGE_TILE_BYTES = COMMON_TILE_BYTES + 2 * TILE_BYTES
+
 # Columns of the solution tile.
 INVERSE_COLUMN, SCORES_COLUMN, EXCHANGE_COLUMN = 0, 64, 96
 
@@ -96,9 +98,7 @@ class KdaStage(Stage):
 
 
 def lay_out_ring(stages: int, steep: bool) -> RingLayout:
-    return RingLayout(
-        KdaStage, COMMON_TILE_BYTES + 2 * TILE_BYTES, _NOTES_BYTES, stages, steep * PREPARERS * TILE_BYTES
-    )
+    return RingLayout(KdaStage, STAGE_TILE_BYTES, _NOTES_BYTES, stages, steep * PREPARERS * TILE_BYTES)
 
 
 def spare_tile(ring: Ring, preparer: Int32) -> Tile:
