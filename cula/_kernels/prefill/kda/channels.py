@@ -40,16 +40,20 @@ def load_scaled_octet(tile: Tile, powers: Int32, octet: int) -> list[Pair]:
     return multiply_pairs(load_octet(tile, octet), load_vector(Pair, powers + 2 * OCTET * octet))
 
 
+def store_octet(tile: Tile, octet: int, tokens: Sequence[Pair]) -> None:
+    store_blocks(_address(tile, octet), tokens, transposed=True)
+
+
 def store_weighted_octet(tile: Tile, octet: int, tokens: Sequence[Pair], weights: Sequence[Float32]) -> None:
     """Weights are rounded before they multiply: one near 1 then leaves its token exact, which repeated keys need."""
-    store_blocks(_address(tile, octet), multiply_pairs(tokens, pack(weights)), transposed=True)
+    store_octet(tile, octet, multiply_pairs(tokens, pack(weights)))
 
 
 def store_two_terms(tiles: tuple[Tile, Tile], octet: int, tokens: Sequence[Pair], weights: Sequence[Float32]) -> None:
     """Stores the weighted tokens to 16 bits: rounded, and what the rounding left out."""
     terms = pack_two_terms([token * weight for token, weight in zip(unpack(tokens), weights, strict=True)])
     for tile, term in zip(tiles, terms, strict=True):
-        store_blocks(_address(tile, octet), term, transposed=True)
+        store_octet(tile, octet, term)
 
 
 def load_floats(tile: Tile, item_bytes: int) -> list[Float32]:

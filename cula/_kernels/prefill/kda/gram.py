@@ -5,23 +5,25 @@ to 63. Only j <= i means anything; the rest may overflow.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
-from cula._device.barriers import NamedBarrier, fence_async_proxy
+from cula._device.barriers import NamedBarrier, fence_async_proxy, sync_warp
 from cula._device.mma import Fragment, Operand
-from cula._device.ptx import Pair, fmax, lane_index, pin, reciprocal, select, thread_index
+from cula._device.ptx import WARP, Pair, fmax, lane_index, pin, reciprocal, select, thread_index
 from cula._device.tiles import Tile
 from cula._kernels.prefill.context import Context
 from cula._kernels.prefill.kda.channels import (
     OCTET,
     OCTETS,
+    load_octet,
     load_scaled_octet,
     octet_of,
     products_after,
     running_products,
+    store_octet,
     store_two_terms,
     store_weighted_octet,
 )
@@ -30,7 +32,7 @@ from cula._plan.spec import CHUNK, HEAD_SIZE
 
 # In a steep chunk each quad of tokens has its own anchor, which spans it if no decay is under the floor.
 _QUAD = 4
-_LEVELS = 4  # blocks of 32, 16, 8 and 4 tokens
+_LEVELS = 4  # blocks of 4, 8, 16 and 32 tokens
 _QUAD_ANCHOR = 2.0**108
 _DECAY_FLOOR = 2.0**-72
 
@@ -43,12 +45,17 @@ class Decays:
     stage: KdaStage
     warpgroup: NamedBarrier
     tokens: list[Float32]
+    is_scaled: bool = False
+    """Whether k and q have been multiplied by their rows' powers in place."""
 
     def k(self, octet: int) -> list[Pair]:
-        return load_scaled_octet(self.stage.k, self.stage.row_powers, octet)
+        return self._load(self.stage.k, self.stage.row_powers, octet)
 
     def q(self, octet: int) -> list[Pair]:
-        return load_scaled_octet(self.stage.q, self.stage.row_powers + 2 * CHUNK, octet)
+        return self._load(self.stage.q, self.stage.row_powers + 2 * CHUNK, octet)
+
+    def _load(self, tile: Tile, powers: Int32, octet: int) -> list[Pair]:
+        return load_octet(tile, octet) if self.is_scaled else load_scaled_octet(tile, powers, octet)
 
 
 @cute.jit
@@ -58,7 +65,7 @@ def write_tiles_and_gram(decays: Constexpr[Decays], steep: Boolean | bool, spare
         _write_final_keys(decays, decays.k)
     gram = [Float32(0)] * (CHUNK // 2)
     if steep:
-        gram = _steep_gram(decays, spare)
+        gram = _steep_gram(_scale_in_place(decays), spare)
     else:
         gram = _gentle_gram(decays)
     return gram
@@ -77,24 +84,38 @@ def _gentle_gram(decays: Decays) -> Fragment:
     return _finish_product(decays, product)
 
 
+def _scale_in_place(decays: Decays) -> Decays:
+    """Once, and not in each of the passes that read them. For k alone that saves little, and spills."""
+    if not decays.context.has_queries:
+        return decays
+    for tile, load in ((decays.stage.k, decays.k), (decays.stage.q, decays.q)):
+        for octet, tokens in enumerate([load(octet) for octet in range(OCTETS)]):
+            store_octet(tile, octet, tokens)
+    sync_warp()
+    return replace(decays, is_scaled=True)
+
+
 @cute.jit
 def _steep_gram(decays: Constexpr[Decays], spare: Tile) -> Fragment:
     """For gates of any depth, by halving: a pair of tokens is settled by the smallest block that holds both."""
-    rows = decays.stage.undone_k
-    gram = [Float32(0)] * (CHUNK // 2)
+    rows, is_second_half = decays.stage.undone_k, (thread_index() & WARP) != 0
+    # The warp's 16 tokens against themselves, and against the first half's. The latter come last, to spare registers.
+    own = earlier = [Float32(0)] * (CHUNK // 4)
     # A real loop: in straight code ptxas starts on the next pass's weights early, and spills.
     for level in cutlass.range(_LEVELS, unroll=1):
-        for known in range_constexpr(_LEVELS - 1):
-            if level == known:
-                _write_halves(decays, rows, CHUNK >> known)
-        if level == _LEVELS - 1:
+        if level == 0:
             _write_quads(decays, rows, spare)
-        columns = Tile(select(level == _LEVELS - 1, spare.address, rows.address), rows.slab_stride)
-        gram = _take_blocks(CHUNK >> level, _finish_product(decays, _start_product(decays, rows, columns)), gram)
+        for known in range_constexpr(1, _LEVELS):
+            if level == known:
+                _write_halves(decays, rows, _QUAD << known)
+        columns = Tile(select(level == 0, spare.address, rows.address), rows.slab_stride)
+        product = _finish_product(decays, _start_product(decays, rows, columns))
+        earlier, settled = product[: len(own)], select(level == 0, 0, _QUAD // 2 << level)
+        own = _take_blocks(settled, own, select(is_second_half, product[len(own) :], earlier))
     keys, _ = _write_decayed(decays)
     if const_expr(decays.context.has_queries):
         _write_final_keys(decays, keys.__getitem__)
-    return gram
+    return select(is_second_half, earlier, own) + own
 
 
 def _write_halves(decays: Decays, rows: Tile, size: int) -> None:
@@ -104,7 +125,9 @@ def _write_halves(decays: Decays, rows: Tile, size: int) -> None:
         weights += products_after(Float32(1), tokens[middle - size // 2 : middle])
         weights += running_products(Float32(1), tokens[middle : middle + size // 2])[1:]
     for octet in range(OCTETS):
-        _write_rows(decays, rows, octet, octet_of(weights, octet))
+        # A query meets only earlier keys, so none in a first half counts.
+        has_second_half = size == OCTET or OCTET * octet % size >= size // 2
+        _write_rows(decays, rows, octet, octet_of(weights, octet), has_second_half)
 
 
 def _write_quads(decays: Decays, rows: Tile, columns: Tile) -> None:
@@ -120,21 +143,20 @@ def _write_quads(decays: Decays, rows: Tile, columns: Tile) -> None:
 
 def _take_blocks(size: Int32, inside: Fragment, outside: Fragment) -> Fragment:
     """`inside` where the row's and the column's tokens are in the same block of `size`."""
-    row, column = 16 * ((thread_index() >> 5) & 1) + (lane_index() >> 2), 2 * (lane_index() & 3)
+    row, column = lane_index() >> 2, 2 * (lane_index() & 3)
     return [
         select((row + 8 * (index // 2 % 2)) ^ (column + 8 * (index // 4)) < size, *values)
         for index, values in enumerate(zip(inside, outside, strict=True))
     ]
 
 
-def _write_rows(decays: Decays, rows: Tile, octet: int, weights: list[Float32]) -> list[Pair]:
+def _write_rows(decays: Decays, rows: Tile, octet: int, weights: list[Float32], with_q: bool = True) -> list[Pair]:
     """Writes an octet of k and, 32 rows down, of q. Returns k before its weights."""
-    keys, has_queries = decays.k(octet), decays.context.has_queries
-    # ptxas moves no load above a store. A kernel for steep chunks lacks the registers to load q that early.
-    early = decays.q(octet) if has_queries and not decays.context.rule.spec.steep else None
+    # Both loads come first, because ptxas moves none above a store.
+    keys, queries = decays.k(octet), decays.q(octet) if with_q and decays.context.has_queries else None
     store_weighted_octet(rows, octet, keys, weights)
-    if has_queries:
-        store_weighted_octet(rows.from_row(CHUNK), octet, early or decays.q(octet), weights)
+    if queries:
+        store_weighted_octet(rows.from_row(CHUNK), octet, queries, weights)
     return keys
 
 

@@ -24,7 +24,7 @@ def kda_rule(spec: PrefillSpec) -> Rule:
     layouts = (lay_out_ring(stages, spec.steep) for stages in (5, 2))
     asynchronous = spec.mma is Mma.WARPGROUP
     # B and F in one sweep prepare each chunk once. `mma.sync`'s operands would not leave them the registers.
-    side_by_side = asynchronous and not spec.steep and spec.gate_bytes == 2
+    side_by_side = asynchronous
     return Rule(
         spec=spec,
         layout=first_that_fits(spec.arch, layouts),
