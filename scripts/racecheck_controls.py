@@ -1,6 +1,6 @@
-"""Two kernels that plainly have no race, each beside a twin, for docs/platforms.md.
+"""A kernel that plainly has no race, beside its twin, for docs/platforms.md.
 
-racecheck reports a race in `there_and_back` and in `after_arriving`, and in neither twin:
+racecheck reports a race in `after_arriving`, and none in `only_waiting`:
 
     compute-sanitizer --tool racecheck --report-api-errors no python -m scripts.racecheck_controls
 """
@@ -21,37 +21,6 @@ LAPS = 200
 
 def own_result(out):
     return out + 4 * (block_index() * HALF + (thread_index() & (HALF - 1)))
-
-
-@cute.kernel
-def one_way(out: Int64) -> None:
-    """Half of the CTA writes and arrives. The other half waits, and reads."""
-    word, barrier = shared_start(alignment=16) + 4 * (thread_index() & (HALF - 1)), NamedBarrier(6, THREADS)
-    if warp_index() < 8:
-        store(word, Int32(LAPS))
-        barrier.arrive()
-    else:
-        barrier.sync()
-        store(own_result(out), load(Int32, word))
-
-
-@cute.kernel
-def there_and_back(out: Int64) -> None:
-    """Like the merge: each half writes, arrives at the other's barrier, and reads after its own."""
-    half, rank = warp_index() >> 3, thread_index() & (HALF - 1)
-    words = shared_start(alignment=16)
-    if half == 0:
-        store(words + 4 * (HALF + rank), Int32(LAPS))
-        NamedBarrier(7 - half, THREADS).arrive()
-    zero = load(Int32, own_result(out))
-    NamedBarrier(6 + half, THREADS).sync()
-    value = load(Int32, words + 4 * (half * HALF + (rank ^ 64)))
-    if half == 1:
-        store(words + 4 * rank, value + zero)
-        NamedBarrier(7 - half, THREADS).arrive()
-    else:
-        store(own_result(out), value)
-    cute.arch.sync_threads()
 
 
 def count_on(total):
@@ -98,7 +67,7 @@ def launch(kernel: Constexpr, out: Int64) -> None:
 
 
 def main():
-    for kernel in (one_way, there_and_back, only_waiting, after_arriving):
+    for kernel in (only_waiting, after_arriving):
         out = torch.zeros(CTAS * HALF, dtype=torch.int32).cuda()
         launch(kernel, Int64(out.data_ptr()))
         if (out.cpu() != LAPS).any():
