@@ -82,11 +82,6 @@ def fetch_floats(numbers: Numbers, index: Any, count: int, present: Boolean | bo
     return [word for size in (4, 2) for word in load_if(present & (numbers.item_bytes == size), address, count * size)]
 
 
-def no_floats(count: int) -> list[Int32]:
-    """What `fetch_floats` gives where nothing is present."""
-    return [Int32(0)] * (count + (count + 1) // 2)
-
-
 def widen_floats(words: Sequence[Int32]) -> list[Float32]:
     count = 2 * len(words) // 3
     return [as_float(wide | as_bits(x)) for wide, x in zip(words[:count], unpack(words[count:]), strict=False)]

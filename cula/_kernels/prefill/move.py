@@ -7,7 +7,7 @@ The moving warps store a consumed stage's output, and load the next chunk into i
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Constexpr, Int32, const_expr, cute
+from cutlass import BFloat16, Boolean, Constexpr, Int32, const_expr, cute
 
 from cula._blocks.sequences import element_index
 from cula._blocks.walk import Cursor, reach_chunk, skip_chunk
@@ -16,10 +16,10 @@ from cula._device.memory import (
     fetch_floats,
     load_record,
     load_vector,
-    no_floats,
     prefetch_line,
     store_record,
     store_vector,
+    zero_record,
 )
 from cula._device.ptx import divide, lane_index, opaque_thread_index, select
 from cula._device.tiles import UNIT_BYTES
@@ -65,12 +65,7 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
     lag = _lag(stages)
     following = context.ring.advance(prepared, stages - lag)
     stage, loads = following.next_lap(), (more != 0) & (number >= lag - stages)
-    betas = no_floats(1)
-    if const_expr(context.maps.g is not None):
-        if loads:
-            # First, because they take as long to arrive as all that follows takes to start.
-            chunk = following.read_chunk()
-            betas = fetch_floats(_own_beta(context, chunk), 0, 1, lane_index() < chunk.live_rows)
+    betas = _fetch_betas(context, following, loads) if const_expr(context.maps.g is not None) else None
     if (number >= lag) & (more + lag > 0):
         stage.consumed.wait(stage.parity)
         fence_async_proxy()  # on behalf of the state's warps, whose serial chain it would lengthen
@@ -83,6 +78,16 @@ def recycle_stage(context: Constexpr[Context], prepared: Stage, number: Int32, m
         _load_chunk(context, following, betas)
     else:
         await_stores()
+
+
+@cute.jit
+def _fetch_betas(context: Constexpr[Context], stage: Stage, loads: Boolean) -> list[Int32]:
+    """First, since they take as long to arrive as all that follows takes to start."""
+    chunk = zero_record(Chunk)
+    if loads:
+        chunk = stage.read_chunk()
+    # Inside the branch, the compiler would widen them at once, and so wait for them.
+    return fetch_floats(_own_beta(context, chunk), 0, 1, lane_index() < chunk.live_rows)
 
 
 @cute.jit
@@ -103,7 +108,7 @@ def _describe_chunk(context: Constexpr[Context], stage: Stage) -> None:
 
 
 @cute.jit
-def _load_chunk(context: Constexpr[Context], stage: Stage, betas: list[Int32]) -> None:
+def _load_chunk(context: Constexpr[Context], stage: Stage, betas: list[Int32] | None) -> None:
     chunk = stage.read_chunk()
     *others, values = _list_copies(context, stage, chunk)
     if chunk.live_rows > 0:
