@@ -28,6 +28,8 @@ def check_tensor(name: str, x: Any, dtypes: Dtypes, device: torch.device) -> tor
     """Refuse anything but a tensor of one of `dtypes` on `device`, and return its shape."""
     if not isinstance(x, Tensor):
         _refuse_non_tensor(name, x)
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if x.is_nested else x.layout} one")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
     if x.device != device:

@@ -70,6 +70,9 @@ class Shortcut:
             if tensors[place] is not tensors[first]:
                 return None
         distinct = self.pick_distinct(tensors)
+        for x in distinct:
+            if getattr(x, "is_nested", True):  # The guard would abort the process.
+                return None
         return distinct if self.guard(*distinct) else None
 
     def admits(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
@@ -102,7 +105,7 @@ def find_shortcut(tensors: Sequence[Any], settings: tuple) -> tuple[Shortcut, tu
         return None
     try:
         candidates = _shortcuts.get(_key(tensors, settings), ())
-    except (AttributeError, TypeError):  # The checks will say what is wrong.
+    except (AttributeError, RuntimeError, TypeError):  # The checks will say what is wrong.
         return None
     for shortcut in candidates:
         if distinct := shortcut.match(tensors):

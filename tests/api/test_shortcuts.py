@@ -78,6 +78,16 @@ def test_buffers_that_come_to_overlap_are_refused(launches):
         cula.kda_prefill(**call | {"out": out})
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("convert", [lambda x: torch.nested.nested_tensor([*x]), torch.Tensor.to_sparse])
+@pytest.mark.parametrize("name", ["q", "k", "initial_state"])
+def test_tensors_that_are_not_dense_are_refused(launches, name, convert):
+    call = make_call()
+    cula.kda_prefill(**call)
+    with pytest.raises(TypeError, match=f"{name} must be a dense tensor"):
+        cula.kda_prefill(**call | {name: convert(call[name])})
+
+
 def test_only_written_tensors_get_a_new_version(launches):
     call = make_call()
     cula.kda_prefill(**call)
