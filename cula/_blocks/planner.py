@@ -258,5 +258,5 @@ def make_plan(team: Team, costs: Constexpr[Costs], batch: Batch, schedule: Sched
                 store(handoff_flag(handoff_address(scratch, rank)), Int32(0))
             write_entry(scratch.cuts, rank, cut)
     if team.rank == 0:
-        counts = (count * batch.heads for count in (total.prescans, total.splits, total.chains))
-        write_entry(scratch.summary, 0, Summary(0, 0, 0, *counts, jobs, Int32(levelled)))
+        prescans, leads, chains = (count * batch.heads for count in (total.prescans, total.splits, total.chains))
+        write_entry(scratch.summary, 0, Summary(0, 0, 0, prescans, leads, chains, jobs, Int32(levelled)))
